@@ -1,0 +1,1 @@
+"""What looks wrong: bursts, drift, loops, failures, taint and canaries."""

@@ -1,0 +1,1 @@
+"""A stream-processing anomaly detector and kill switch for AI agents."""

@@ -1,0 +1,78 @@
+"""The log: partitioned topics that can be appended to, read and followed."""
+
+from collections.abc import Generator, Mapping, Sequence
+from enum import StrEnum
+from typing import Final, NamedTuple, Protocol
+
+from killcord.errors import KillcordError
+
+FOLLOW_WAIT: Final = 0.25
+"""The longest that `follow` waits before it yields an empty batch, which lets its caller stop."""
+
+
+class Topic(StrEnum):
+    EVENTS = "events"
+    CONTROL = "control"
+    ALERTS = "alerts"
+    STATUS = "status"
+    AUDIT = "audit"
+    DEAD_LETTERS = "dead-letters"
+    CURSORS = "cursors"
+    """How far each named subscriber has read."""
+
+
+COMPACTED: Final = frozenset({Topic.CONTROL, Topic.STATUS, Topic.CURSORS})
+"""Topics that keep the last record of each key for good, and may drop earlier ones."""
+
+RETENTION: Final = {Topic.EVENTS: 7 * 86_400, Topic.ALERTS: 90 * 86_400, Topic.DEAD_LETTERS: 14 * 86_400}
+"""Seconds for which the other topics keep a record. The audit topic drops nothing."""
+
+
+class Record(NamedTuple):
+    """Something to append."""
+
+    topic: Topic
+    partition: int
+    key: bytes
+    value: bytes
+    proof: bytes | None = None
+    """Shows that the sender holds the agent's credential."""
+
+
+class Entry(NamedTuple):
+    """Something that was appended. Offsets rise within a partition, and may have gaps."""
+
+    partition: int
+    offset: int
+    ts: float
+    """When the log received it, by the log's own clock."""
+    key: bytes
+    value: bytes
+    proof: bytes | None = None
+
+
+class LogUnavailable(KillcordError):
+    """The log cannot be reached, or would not do what was asked. Trying again is safe."""
+
+
+class Log(Protocol):
+    """Safe to share between threads, but not across a fork. Every topic has the same number of partitions.
+
+    `start` maps each partition to be read to its first offset. One that is no longer held means the oldest that is.
+    """
+
+    def partitions(self) -> int: ...
+
+    def append(self, records: Sequence[Record]) -> None:
+        """Return once all are durable, in order within each partition. After an error, any of them may be."""
+
+    def offsets(self, topic: Topic, *, since: float | None = None) -> dict[int, int]:
+        """For each partition, the next offset to be written, or the first that was received at or after `since`."""
+
+    def read(self, topic: Topic, start: Mapping[int, int] | None = None) -> Generator[Entry, None, None]:
+        """What is there now, by default all of it, in order within each partition."""
+
+    def follow(self, topic: Topic, start: Mapping[int, int]) -> Generator[list[Entry], None, None]:
+        """Batches of what is there and what comes, until the generator is closed."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""The wire format: events, findings, control records and their signatures."""

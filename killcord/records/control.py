@@ -1,0 +1,239 @@
+"""The signed records: operators' orders, the monitor's decisions, and its answers to guards.
+
+An order is written to the events topic, where the monitor meets it at a fixed place among the events, and then to the
+control topic, where guards obey it even if no monitor is running. The monitor links each of its decisions, and each
+order that it accepts, into one hash chain per partition. Heartbeats sign the head of that chain, so a guard that has
+missed a link knows it.
+"""
+
+from typing import Annotated, Any, ClassVar, Final, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from killcord.records.events import AgentName, Id, Line, Name
+from killcord.records.signing import Envelope, PublicKey, Role
+from killcord.records.times import Timestamp
+
+
+class Link(BaseModel, frozen=True):
+    partition: int
+    number: int
+    after: str
+    """The digest of the previous link's envelope, or empty for the first."""
+
+
+class Signed(BaseModel, frozen=True):
+    signers: ClassVar[frozenset[Role]] = frozenset({"monitor"})
+
+    id: Id
+    ts: Timestamp
+    link: Link | None = None
+
+
+class Order(Signed, frozen=True):
+    signers: ClassVar[frozenset[Role]] = frozenset({"operator"})
+
+    by: Name
+    reason: Line = ""
+
+
+class Kill(Order, frozen=True):
+    """Halts an agent, every agent that matches a glob, or one session and its descendants. Only a `Revive` lifts it."""
+
+    signers: ClassVar[frozenset[Role]] = frozenset({"operator", "monitor"})
+
+    type: Literal["kill"] = "kill"
+    agent: AgentName
+    glob: bool = False
+    """Explicit, so that an agent that calls itself `*` cannot get the fleet killed."""
+    level: Literal["kill", "quarantine", "stop"] = "kill"
+    session: Id | None = None
+    """For a stop. The agent's default session is the empty string."""
+    rule: str | None = None
+    """None for an operator's kill."""
+    epoch: int = 0
+    finding: str | None = None
+
+
+class Revive(Order, frozen=True):
+    """Lifts the one kill, stop or quarantine that it names."""
+
+    type: Literal["revive"] = "revive"
+    agent: AgentName
+    glob: bool = False
+    kill: Id
+    changed: Line
+
+
+class Reset(Order, frozen=True):
+    """Closes one breaker, or all of an agent's."""
+
+    type: Literal["reset"] = "reset"
+    agent: AgentName
+    breaker: Id | None = None
+
+
+class Rebase(Order, frozen=True):
+    """Moves the baseline of one statistical rule, or of all: to a rate, or to whatever the agent does next."""
+
+    type: Literal["rebase"] = "rebase"
+    agent: AgentName
+    rule: Name | None = None
+    per_minute: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+
+
+class Approval(Order, frozen=True):
+    """A person's answer to a held call."""
+
+    type: Literal["approval"] = "approval"
+    agent: AgentName
+    hold: Id
+    digest: Id
+    approved: bool
+    target: Line | None = None
+    """The hold's target, as the approver retyped it."""
+
+
+class PolicyChange(Order, frozen=True):
+    """A whole policy, canaries included, so it goes only to the events topic. Workers sign those from their file."""
+
+    signers: ClassVar[frozenset[Role]] = frozenset({"operator", "monitor"})
+
+    type: Literal["policy-change"] = "policy-change"
+    version: int
+    policy: dict[str, Any]
+
+
+class KeyChange(Order, frozen=True):
+    """Trusts a key, revokes one, or both. What a key signed before it was revoked stands."""
+
+    type: Literal["key-change"] = "key-change"
+    add: PublicKey | None = None
+    revoke: Id | None = None
+
+
+class Enforcement(Order, frozen=True):
+    """What a supervisor or enforcer did about a kill, checked after the fact."""
+
+    signers: ClassVar[frozenset[Role]] = frozenset({"operator", "enforcer"})
+
+    type: Literal["enforcement"] = "enforcement"
+    agent: AgentName
+    kill: Id
+    action: Literal["ended", "redirected", "restored", "failed"]
+
+
+class Memo(Order, frozen=True):
+    """An operator's act outside the monitor, such as a rollback, put on the audit trail."""
+
+    type: Literal["memo"] = "memo"
+    agent: AgentName
+    act: Name
+    details: dict[str, Any] = {}
+
+
+class Relay(Signed, frozen=True):
+    """The monitor accepted an order."""
+
+    type: Literal["relay"] = "relay"
+    order: Envelope
+
+
+class BreakerChange(Signed, frozen=True):
+    type: Literal["breaker"] = "breaker"
+    agent: AgentName
+    session: Id | None = None
+    """None when the breaker covers all of the agent's sessions."""
+    rule: str
+    paths: tuple[str, ...]
+    state: Literal["closed", "open", "half-open"]
+    until: float
+    """The end of the cool-down, in seconds since 1970."""
+    reason: str
+
+
+class Hold(Signed, frozen=True):
+    """A call waits for a person. Its arguments are in the finding, since other agents can read the control topic."""
+
+    type: Literal["hold"] = "hold"
+    agent: AgentName
+    session: Id | None = None
+    tool: str
+    digest: str
+    rule: str
+    reason: str
+    target: str | None = None
+    expires: float
+    finding: str
+
+
+class PolicyInForce(Signed, frozen=True):
+    """The policy as guards get it, less its canaries. `id` is the digest of the whole policy."""
+
+    type: Literal["policy"] = "policy"
+    version: int
+    by: str
+    reason: str = ""
+    applied: bool = False
+    """An operator signed it, so workers' policy files no longer replace it."""
+    policy: dict[str, Any]
+
+
+class Verdict(Signed, frozen=True):
+    """The answer to the call with this `id`, and to no other."""
+
+    type: Literal["verdict"] = "verdict"
+    agent: AgentName
+    digest: str
+    """Of the call's session, tool and arguments."""
+    allowed: bool
+    rule: str | None = None
+    response: str | None = None
+    reason: str = ""
+    hold: str | None = None
+    """The hold that the call waits on, or whose approval it used up."""
+    expires: float | None = None
+    probe: bool = False
+
+
+class Heartbeat(Signed, frozen=True):
+    """Everything that reached the partition before `ts` has been judged, and `head` is the last decision."""
+
+    type: Literal["heartbeat"] = "heartbeat"
+    partition: int
+    head: str
+    number: int
+
+
+class Welcome(Signed, frozen=True):
+    """Where one agent stands, in answer to the `Hello` with this `id`."""
+
+    type: Literal["welcome"] = "welcome"
+    agent: AgentName
+    head: str
+    epoch: int
+    policy: PolicyInForce | None = None
+    """Left out if the guard has it."""
+    keys: tuple[Envelope, ...] = ()
+    orders: tuple[Envelope, ...] = ()
+    """The kills in force, recent revives and enforcements, as they were signed."""
+    breakers: tuple[BreakerChange, ...] = ()
+    doubtful_sessions: str = ""
+    """A Bloom filter of the sessions with a stop or a breaker, of which there may be too many to list."""
+    counts: str | None = None
+    """The state of the agent's limits, so that a restarted guard carries on from the true count."""
+
+
+class Pass(Signed, frozen=True):
+    """Shown to the HTTP gateway by an operator or an enforcer, for what agents may not read or write."""
+
+    signers: ClassVar[frozenset[Role]] = frozenset({"operator", "enforcer"})
+
+    type: Literal["pass"] = "pass"
+
+
+AnyOrder = Kill | Revive | Reset | Rebase | Approval | PolicyChange | KeyChange | Enforcement | Memo
+Decision = Kill | BreakerChange | Hold | PolicyInForce | Relay
+ControlRecord = AnyOrder | Decision | Verdict | Heartbeat | Welcome | Pass
+
+CONTROL_RECORD: Final[TypeAdapter[ControlRecord]] = TypeAdapter(Annotated[ControlRecord, Field(discriminator="type")])

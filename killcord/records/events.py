@@ -1,0 +1,152 @@
+"""What agents report.
+
+Every tool call makes two of these, so they are plain dataclasses, which cost little to build. pydantic checks them
+where they cross a boundary (see `wire`).
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Final, Literal
+
+from pydantic import Field, StringConstraints
+
+from killcord.records.times import Timestamp
+
+MAX_NAME: Final = 256
+
+AgentName = Annotated[str, StringConstraints(min_length=1, max_length=MAX_NAME, pattern=r"^[^\x00-\x1f\x7f]+$")]
+Name = Annotated[str, StringConstraints(min_length=1, max_length=MAX_NAME)]
+Id = Annotated[str, StringConstraints(max_length=2 * MAX_NAME)]
+Line = Annotated[str, StringConstraints(max_length=2000)]
+Count = Annotated[int, Field(ge=0, lt=2**53)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Ids = Annotated[list[Id], Field(max_length=100)]
+
+
+@dataclass(kw_only=True, slots=True)
+class BaseEvent:
+    v: Literal[1] | None = 1
+    agent: AgentName
+    session: Id | None = None
+    parent: Id | None = None
+    """The session that started this one."""
+    id: Id | None = None
+    ts: Timestamp | None = None
+    guard: Name | None = None
+    """The process that sent the event. With `seq`, it tells a resent event from a new one."""
+    seq: Count | None = None
+    epoch: Count | None = None
+    """How many times the sender knew the agent to have been revived from a rule's kill."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Review:
+    """The caller's own request for a person's approval, whatever the policy says."""
+
+    reason: Line
+    target: Line | None = None
+    """What the approver must retype."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Call(BaseEvent):
+    """An attempt to use a tool. `args` is None when the source did not record them."""
+
+    type: Literal["call", None] = "call"  # one Literal, or pydantic cannot tell events apart by it
+    tool: Name
+    args: Any = None
+    batch: Id | None = None
+    """Shared by the calls that one model turn issued together."""
+    cost: Amount | None = None
+    clipped: bool | None = None
+    """The arguments were over the size limit, and part of them is missing."""
+    refused: Name | None = None
+    """The rule on which the guard refused the call. It did not run."""
+    confirm: bool | None = None
+    """The call waits for the monitor's verdict."""
+    review: Review | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class FoldedCall(Call):
+    """A finished call and its outcome on one line, as traces have them."""
+
+    outcome: Literal["ok", "error"] | None = None
+    result: Any = None
+    result_digest: Id | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class Outcome(BaseEvent):
+    """How the call with the same `id` and `session` ended. `abandoned` means that it never started."""
+
+    type: Literal["outcome"] = "outcome"
+    tool: Name | None = None
+    outcome: Literal["ok", "error", "abandoned"] | None = None
+    result: Any = None
+    result_digest: Id | None = None
+    """Stands for the whole result when `result` holds only part of it."""
+    cost: Amount | None = None
+    """Cost that was not known before the call. It adds to the call's own."""
+    clipped: bool | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class Message(BaseEvent):
+    """Text from the user, the system prompt or the model."""
+
+    type: Literal["message"] = "message"
+    role: Name
+    text: str
+    clipped: bool | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class Notice(BaseEvent):
+    """Something that the agent's own code wants on the alerts topic, such as a failed rollback."""
+
+    type: Literal["notice"] = "notice"
+    kind: Name
+    text: Line
+
+
+@dataclass(kw_only=True, slots=True)
+class Hello(BaseEvent):
+    """A guard asks where its agent stands. The `Welcome` that answers repeats `id`, which proves it fresh."""
+
+    type: Literal["hello"] = "hello"
+    policy: Id | None = None
+    """The digest of the policy that the guard already has."""
+    kills: Ids | None = None
+    """The kills that the guard obeys, so that it is told of any revive that it missed."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Ack(BaseEvent):
+    """A guard confirms the kills that it obeys, or says that it is closing."""
+
+    type: Literal["ack"] = "ack"
+    kills: Ids | None = None
+    in_flight: Ids | None = None
+    """The tools of calls that had started and have not ended."""
+    closing: bool | None = None
+
+
+Activity = Call | Outcome | Message | Notice
+Event = Activity | Hello | Ack
+
+
+def split_outcome(call: FoldedCall) -> Outcome:
+    """Move the outcome out of a folded call, so that no rule can see a result early."""
+    outcome = Outcome(
+        agent=call.agent,
+        session=call.session,
+        id=call.id,
+        ts=call.ts,
+        tool=call.tool,
+        outcome=call.outcome,
+        result=call.result,
+        result_digest=call.result_digest,
+        clipped=call.clipped,
+    )
+    call.outcome = call.result = call.result_digest = None
+    return outcome

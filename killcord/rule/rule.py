@@ -1,0 +1,153 @@
+"""The interface between a rule and the engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Final, Generic, Literal, TypeVar
+
+from pydantic import ConfigDict
+from pydantic_core import to_jsonable_python
+
+from killcord.records.events import Call, Message, Outcome
+from killcord.records.findings import Response
+from killcord.records.payloads import digest_of
+from killcord.rule.globs import Globs, matcher
+
+State = TypeVar("State")
+Scope = Literal["agent", "session"]
+
+EVERY_CALL: Final = "*"
+"""The path of a rule that is about a rate rather than one tool: all the calls that it watches."""
+
+
+@dataclass(slots=True)
+class Attempt:
+    """What the engine keeps of a call until its outcome arrives."""
+
+    tool: str
+    number: int
+    """From 1 among the agent's attempts."""
+    ts: float
+    batch: str | None = None
+    depth: int = 0
+    """How many ancestors its session has."""
+    first: bool = False
+    """It is its session's first call."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """What each rule, under its name, wants to have again at the outcome: a small value that survives JSON unchanged."""
+    probes: tuple[tuple[str, int], ...] = ()
+    refused: bool = False
+
+
+@dataclass(slots=True)
+class Hit:
+    """A rule objects. It says so on every offending event, so that each can be refused."""
+
+    message: str
+    """What happened, with the numbers, as a clause: "51 calls in 9 min, and the limit is 50 per 10 min"."""
+    evidence: dict[str, Any] = field(default_factory=dict)
+    fresh: bool = True
+    """It starts an episode, and so makes a finding."""
+    paths: tuple[str, ...] = ()
+    """What a breaker should block, as `path_of` names calls. Empty means the path of the call at hand."""
+    blameless: bool = False
+    """A dependency may be at fault rather than the agent, so it does not escalate."""
+    at_most: Response | None = None
+    """A cap on the rule's `then`, for a hit that is a doubt rather than a fact."""
+
+
+@dataclass(kw_only=True)
+class Rule(Generic[State]):
+    """A rule's fields are its settings in the policy file. Whatever it remembers is in its state.
+
+    The state is a dataclass that the engine creates for each agent or session, passes to every step, and saves through
+    pydantic. It must stay bounded. Steps do no I/O and read no clock: `now` is the event's own time, which can run
+    backwards when an agent has several replicas.
+    """
+
+    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    kind: ClassVar[str]
+    state_type: ClassVar[type[Any]]
+    local: ClassVar[bool] = False
+    """Guards apply it too, before the call runs."""
+    timed: ClassVar[bool] = False
+    """It is skipped for events without a time."""
+    secret: ClassVar[bool] = False
+    """Guards, and so models, must never see its settings or its messages."""
+    statistical: ClassVar[bool] = False
+    """It can be wrong about a healthy agent, so calls that meet its open breaker do not count towards a kill."""
+    sees_blocked: ClassVar[bool] = False
+    """It also judges calls that a breaker has already blocked, because the attempt itself is the offence."""
+    shaped_by: ClassVar[tuple[str, ...]] = ()
+    """The settings that give the state its meaning. The state outlives a change to any of the others."""
+
+    name: str = ""
+    then: Response = "alert"
+    agents: Globs = ("*",)
+    tools: Globs = ("*",)
+    scope: Scope = "agent"
+    shadow: bool = False
+
+    @cached_property
+    def state_key(self) -> str:
+        shape = to_jsonable_python([getattr(self, setting) for setting in ("scope", "tools", *self.shaped_by)])
+        return f"{self.name}:{digest_of(self.kind, shape)[:6]}"
+
+    @cached_property
+    def covers(self) -> Callable[[str], object]:
+        """Whether it applies to an agent."""
+        return matcher(self.agents, ignore_case=False)
+
+    @cached_property
+    def watches(self) -> Callable[[str], object]:
+        """Whether it is shown a tool's calls and outcomes."""
+        return matcher(self.tools)
+
+    @property
+    def memory(self) -> float:
+        """For how many seconds an idle agent's or session's state still matters."""
+        return 0.0
+
+    def new_state(self) -> State:
+        state: State = self.state_type()
+        return state
+
+    def on_call(self, state: State, call: Call, attempt: Attempt, now: float) -> Hit | None:
+        """Judge a call before it runs, and count it."""
+        return None
+
+    def on_refused(self, state: State, call: Call, attempt: Attempt) -> None:
+        """Take back what `on_call` counted: the call did not run, and no outcome will come."""
+
+    def on_outcome(self, state: State, outcome: Outcome, attempt: Attempt, now: float) -> Hit | None:
+        """Judge a result. `attempt.notes` is empty if the call was never seen, or was judged under another policy."""
+        return None
+
+    def on_message(self, state: State, message: Message, now: float) -> Hit | None:
+        return None
+
+    def path_of(self, call: Call) -> str:
+        """The name under which this rule's breaker would block the call."""
+        return call.tool
+
+    def on_probe(self, state: State, paths: tuple[str, ...]) -> None:
+        """A breaker on these paths is about to try a call, or was reset. A rule that never bends does nothing."""
+
+    def on_revive(self, state: State, *, caused: bool) -> None:
+        """Forget what would halt the agent again at once. Baselines and taint stay. `caused`: this rule halted it."""
+
+    def on_rebase(self, state: State, per_minute: float | None) -> None:
+        """An operator moved the baseline to a rate, or asked for it to be learnt again."""
+
+    def inherit(self, parent: State) -> State:
+        """The state that a sub-agent's session starts with."""
+        return self.new_state()
+
+    def must_keep(self, state: State) -> bool:
+        """Whether forgetting this state would loosen anything, however long it has been idle."""
+        return False
+
+    def recalled(self) -> State:
+        """The most cautious state, for a session that comes back after a state that `must_keep` was evicted."""
+        return self.new_state()

@@ -1,0 +1,1 @@
+"""What never bends: sliding limits, deny rules and the breaker."""

@@ -1,0 +1,33 @@
+"""What a test needs from the machine. Without it the test skips and says why; in CI it fails."""
+
+import importlib
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def missing(reason):
+    if os.environ.get("CI"):
+        pytest.fail(f"CI must not skip: {reason}", pytrace=False)
+    pytest.skip(reason, allow_module_level=True)
+
+
+def program(name, hint=""):
+    return shutil.which(name) or missing(f"{name} is not on PATH. {hint}".strip())
+
+
+def module(name):
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        missing(f"the Python package {name} is not installed")
+
+
+def shared(relative):
+    """Other people's traces and the scorer, which are kept beside the repository and not in it."""
+    path = ROOT.parent / "shared" / relative
+    return path if path.exists() else missing(f"../shared/{relative} is not here")
