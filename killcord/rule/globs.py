@@ -14,7 +14,9 @@ def _as_list(value: Any) -> Any:
     return [str(item).lower() if isinstance(item, int | float) else item for item in items]
 
 
-Globs = Annotated[tuple[Annotated[str, StringConstraints(min_length=1, max_length=1000)], ...], BeforeValidator(_as_list)]
+Globs = Annotated[
+    tuple[Annotated[str, StringConstraints(min_length=1, max_length=1000)], ...], BeforeValidator(_as_list)
+]
 
 
 def matcher(globs: Iterable[str], *, ignore_case: bool = True) -> Callable[[str], object]:

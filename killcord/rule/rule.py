@@ -35,7 +35,8 @@ class Attempt:
     """It is its session's first call."""
     notes: dict[str, Any] = field(default_factory=dict)
     """What each rule, under its name, wants to have again at the outcome: a small value that survives JSON unchanged."""
-    probes: tuple[tuple[str, int], ...] = ()
+    probes: tuple[str, ...] = ()
+    """The breakers that let it through as a probe."""
     refused: bool = False
 
 

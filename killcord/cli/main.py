@@ -1,0 +1,121 @@
+"""The `killcord` command."""
+
+import importlib
+import os
+import sys
+from typing import Annotated, Any, Final
+
+import typer
+from typer.core import TyperGroup
+
+from killcord.cli.terminal import complain
+from killcord.errors import KillcordError
+
+# Each command's `module:attribute` in this package, under its heading in --help. Only the one that is run is imported.
+COMMANDS: Final = {
+    "Start": {
+        "demo": "demo:demo",
+        "init": "init:init",
+        "serve": "serve:serve",
+    },
+    "Operate": {
+        "status": "status:status",
+        "kill": "halt:kill",
+        "revive": "halt:revive",
+        "stop": "halt:stop",
+        "release": "halt:release",
+        "approve": "approve:approve",
+        "deny": "approve:deny",
+        "reset": "adjust:reset",
+        "rebase": "adjust:rebase",
+        "explain": "explain:explain",
+        "alerts": "alerts:alerts",
+        "notify": "notify:notify",
+        "console": "console:console",
+        "audit": "audit:app",
+        "drill": "drill:drill",
+        "actions": "actions:app",
+    },
+    "Shape the policy": {
+        "replay": "replay:replay",
+        "convert": "convert:convert",
+        "tune": "tune:tune",
+        "attack": "attack:attack",
+        "test": "policy_test:run_tests",
+        "review": "review:review",
+        "canary": "canary:app",
+        "policy": "policy:app",
+    },
+    "Connect agents": {
+        "mcp": "mcp:mcp",
+        "hook": "hook:app",
+        "run": "run:run",
+        "enforce": "enforce:enforce",
+        "honeypot": "honeypot:honeypot",
+        "enroll": "keys:enroll",
+        "keys": "keys:app",
+    },
+    "Kafka": {
+        "kafka": "kafka:kafka",
+        "worker": "worker:worker",
+        "topics": "topics:topics",
+        "acls": "topics:acls",
+    },
+}
+
+
+class LazyCommands(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return [name for commands in COMMANDS.values() for name in commands]
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        heading = next((heading for heading, commands in COMMANDS.items() if cmd_name in commands), None)
+        if heading is None:
+            return None
+        module, attribute = COMMANDS[heading][cmd_name].split(":")
+        target = getattr(importlib.import_module(f"killcord.cli.{module}"), attribute)
+        holder = typer.Typer(add_completion=False, rich_markup_mode="rich")
+        if isinstance(target, typer.Typer):
+            holder.add_typer(target, name=cmd_name, rich_help_panel=heading)
+        else:
+            # A command that passes its own arguments on, such as `run`, says so with this attribute.
+            settings = getattr(target, "context_settings", None)
+            holder.command(cmd_name, rich_help_panel=heading, context_settings=settings)(target)
+        return typer.main.get_group(holder).commands[cmd_name]
+
+
+app: Final = typer.Typer(cls=LazyCommands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"killcord {version('killcord')}")
+        raise typer.Exit
+
+
+@app.callback()
+def killcord(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Watch what AI agents do, and stop the ones that go wrong.
+
+    Try it:  killcord demo
+
+    Use it:  killcord init && killcord serve
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="killcord")
+    except KillcordError as error:
+        complain(str(error))
+        sys.exit(1)
+    except BrokenPipeError:
+        # The reader has gone, as with `| head`. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        sys.exit(1)

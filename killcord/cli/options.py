@@ -1,0 +1,45 @@
+"""Options that several commands share."""
+
+import time
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Final
+
+import typer
+
+from killcord.errors import KillcordError
+from killcord.policy import Policy, load_policy
+from killcord.records.times import parse_duration, seconds_of
+
+POLICY_FILE: Final = Path("killcord.yaml")
+
+Url = Annotated[
+    str | None,
+    typer.Option("--url", envvar="KILLCORD_URL", help="http://host:port or kafka://host:port,host:port."),
+]
+PolicyName = Annotated[
+    str | None,
+    typer.Option(
+        "--policy",
+        envvar="KILLCORD_POLICY",
+        help="A preset's name or a file. Without it: killcord.yaml if it is here, else the default preset.",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print a JSON object per line.")]
+Reason = Annotated[str, typer.Option("--reason", help="Why, for the audit trail.")]
+
+
+def chosen_policy(name: str | None) -> Policy:
+    return load_policy(name or (POLICY_FILE if POLICY_FILE.exists() else "default"))
+
+
+def moment(text: str) -> float:
+    """A time such as 2026-03-02T09:00Z, or a duration such as 15m, which means that long ago."""
+    try:
+        return time.time() - float(parse_duration(text))
+    except ValueError:
+        pass
+    try:
+        return seconds_of(datetime.fromisoformat(text))
+    except ValueError:
+        raise KillcordError(f"{text!r} is not a time; write 2026-03-02T09:00Z, or 15m for that long ago") from None

@@ -1,0 +1,85 @@
+"""Deciding a call that something may stand in the way of."""
+
+from killcord.engine import breakers, holds
+from killcord.engine.responses import respond, strike
+from killcord.engine.rulebook import Hits, Plan
+from killcord.engine.turn import Refusal, Turn
+from killcord.records.control import Hold, Kill, Verdict
+from killcord.records.events import Call
+from killcord.rule import Attempt
+
+
+def admit(turn: Turn, plan: Plan, call: Call, attempt: Attempt, hits: Hits | None, *, waits: bool) -> None:
+    """Decide the call, and mark the attempt as refused if it does not run.
+
+    `hits` is None if the rules have not seen the call yet. A call that `waits` runs only if it is allowed. Any other
+    has already run or been refused by its guard, and is counted as such whatever is decided here.
+    """
+    agent, session = turn.agent, turn.session
+    refusal = None
+    if hits is None:
+        refusal = _halt_in_the_way(turn)
+        if refusal is None and turn.policy.mode == "enforce":
+            refusal = breakers.meet(turn, call, attempt)
+        if refusal and (waits or call.refused):
+            plan = plan.when_blocked()
+        hits = plan.judge_call(agent, session, call, attempt)
+    objection = respond(turn, hits)
+    if objection and not (refusal and objection.response in ("hold", "refuse", "open")):
+        refusal = objection
+    refusal, hold = _ask_a_person(turn, call, refusal, waits=waits)
+
+    if call.refused or (refusal and waits):
+        attempt.refused = True
+        agent.refused += 1
+        plan.take_back(agent, session, call, attempt)
+        breakers.end_probes(turn, attempt, None)
+    if refusal and refusal.strike != "none" and refusal.response in ("refuse", "open"):
+        strike(turn, "refusals" if refusal.strike == "counts" else "excused")
+    if call.confirm and call.id is not None:
+        turn.outputs.append(_verdict(turn, call, attempt, refusal, hold))
+
+
+def refuse_halted(turn: Turn, call: Call, attempt: Attempt, kill: Kill) -> None:
+    turn.agent.refused += 1
+    if call.confirm and call.id is not None:
+        turn.outputs.append(_verdict(turn, call, attempt, _refusal_of(kill), None))
+
+
+def _halt_in_the_way(turn: Turn) -> Refusal | None:
+    stop = turn.stop()
+    return _refusal_of(stop) if stop else None
+
+
+def _refusal_of(kill: Kill) -> Refusal:
+    return Refusal(kill.rule or "operator", kill.level, kill.reason)
+
+
+def _ask_a_person(
+    turn: Turn, call: Call, refusal: Refusal | None, *, waits: bool
+) -> tuple[Refusal | None, Hold | None]:
+    if refusal is None and call.review:
+        refusal = Refusal("review", "hold", call.review.reason)
+    if refusal is None or refusal.response != "hold" or call.refused:
+        return refusal, None
+    if waits:
+        return holds.hold_or_admit(turn, call, refusal)
+    rule = turn.rulebook.rules.get(refusal.rule)
+    turn.report(refusal.rule, rule.kind if rule else "review", "alert", f"{refusal.reason}; it ran without approval")
+    return refusal, None
+
+
+def _verdict(turn: Turn, call: Call, attempt: Attempt, refusal: Refusal | None, hold: Hold | None) -> Verdict:
+    return Verdict(
+        id=call.id,
+        ts=turn.received or turn.now,
+        agent=turn.agent.name,
+        digest=holds.call_digest(call),
+        allowed=refusal is None,
+        rule=refusal.rule if refusal else None,
+        response=refusal.response if refusal else None,
+        reason=refusal.reason if refusal else "",
+        hold=hold.id if hold else None,
+        expires=hold.expires if hold else None,
+        probe=refusal is None and bool(attempt.probes),
+    )

@@ -1,0 +1,63 @@
+"""The kills, quarantines and stops in force."""
+
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+
+from killcord.records.control import Kill
+
+
+class Halts:
+    """Adding and lifting commute, so neither order nor repetition can undo a kill or bring back a lifted one."""
+
+    def __init__(self) -> None:
+        self.active: dict[str, Kill] = {}
+        self.lifted: set[str] = set()
+        self._globs: dict[str, Kill] = {}
+        self._by_agent: dict[str, dict[str | None, dict[str, Kill]]] = {}
+
+    def add(self, kill: Kill) -> bool:
+        """Returns whether it is news."""
+        if kill.id in self.active or kill.id in self.lifted:
+            return False
+        self.active[kill.id] = kill
+        shelf = self._globs if kill.glob else self._by_agent.setdefault(kill.agent, {}).setdefault(kill.session, {})
+        shelf[kill.id] = kill
+        return True
+
+    def lift(self, kill_id: str) -> Kill | None:
+        self.lifted.add(kill_id)
+        kill = self.active.pop(kill_id, None)
+        if kill is None or kill.glob:
+            return self._globs.pop(kill_id, None)
+        sessions = self._by_agent[kill.agent]
+        del sessions[kill.session][kill_id]
+        if not sessions[kill.session]:
+            del sessions[kill.session]
+        if not sessions:
+            del self._by_agent[kill.agent]
+        return kill
+
+    def touches(self, agent: str) -> bool:
+        return agent in self._by_agent or (bool(self._globs) and bool(self.of_agent(agent)))
+
+    def of_agent(self, agent: str) -> list[Kill]:
+        """What halts the whole agent."""
+        own = self._by_agent.get(agent, {}).get(None, {})
+        return [*own.values(), *(kill for kill in self._globs.values() if fnmatchcase(agent, kill.agent))]
+
+    def kill_of(self, agent: str) -> Kill | None:
+        """A quarantined agent is still judged, and a killed one is not."""
+        return next((kill for kill in self.of_agent(agent) if kill.level == "kill"), None)
+
+    def stop_of(self, agent: str, sessions: Iterable[str]) -> Kill | None:
+        shelves = self._by_agent.get(agent, {})
+        return next((kill for session in sessions for kill in shelves.get(session, {}).values()), None)
+
+    def stops(self, agent: str) -> Iterator[Kill]:
+        for session, shelf in self._by_agent.get(agent, {}).items():
+            if session is not None:
+                yield from shelf.values()
+
+    def stop_count(self, agent: str) -> int:
+        shelves = self._by_agent.get(agent, {})
+        return len(shelves) - (None in shelves)

@@ -1,0 +1,37 @@
+"""The engine over recorded events."""
+
+from collections.abc import Sequence
+
+from killcord.engine.engine import Engine
+from killcord.engine.state import AgentState
+from killcord.policy import Policy
+from killcord.records.events import Ack, Event, Hello
+from killcord.records.findings import Finding
+
+
+class Replay:
+    """With `shadow` nothing is enforced, so every rule sees every call. Events are used up: feed each one once.
+
+    >>> from killcord.policy import load_policy
+    >>> from killcord.records.events import Call
+    >>> replay = Replay(load_policy("default"))
+    >>> calls = (Call(agent="billing", tool="read", args=n, ts=1772442000 + 11 * n) for n in range(60))
+    >>> [(finding.call, finding.message) for call in calls for finding in replay.feed(call)]
+    [(51, '51 calls in 9 min 10 s, and the limit is 50 per 10 min')]
+    >>> replay.agents["billing"].refused
+    10
+    """
+
+    def __init__(self, policy: Policy, *, shadow: bool = False) -> None:
+        self.policy = policy.model_copy(update={"mode": "shadow"}) if shadow else policy
+        self.engine = Engine(self.policy, replay=True)
+        self.agents: dict[str, AgentState] = {}
+
+    def feed(self, event: Event) -> Sequence[Finding]:
+        if isinstance(event, (Hello, Ack)):
+            return ()
+        agent = self.agents.get(event.agent)
+        if agent is None:
+            agent = self.agents[event.agent] = AgentState(event.agent)
+        outputs = self.engine.step(agent, event)
+        return [output for output in outputs if isinstance(output, Finding)] if outputs else ()

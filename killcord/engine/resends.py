@@ -1,0 +1,71 @@
+"""Telling a resent event from a new one."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Final
+
+from killcord.records.events import Activity
+
+_MAX_SENDERS: Final = 2000
+_MAX_MISSING: Final = 1000
+_SENDER_MEMORY: Final = 86_400
+_FEW_IDS: Final = 64
+_MAX_IDS: Final = 10_000
+_ID_MEMORY: Final = 600
+
+
+@dataclass(slots=True)
+class Sender:
+    highest: int
+    missing: list[int]
+    """Lower numbers that have not arrived, so that an event that was overtaken is not taken for a resend."""
+    seen: float
+
+
+@dataclass(slots=True)
+class Resends:
+    """Guards number their events, which costs a few bytes per guard. Other senders' recent ids are remembered."""
+
+    senders: dict[str, Sender] = field(default_factory=dict)
+    ids: dict[str, int] = field(default_factory=dict)
+
+    def is_resent(self, event: Activity, clock: float) -> bool:
+        if event.guard is not None and event.seq is not None:
+            return self._number_seen(event.guard, event.seq, clock)
+        return event.id is not None and self._id_seen(event, clock)
+
+    def _number_seen(self, guard: str, seq: int, clock: float) -> bool:
+        sender = self.senders.get(guard)
+        if sender is None:
+            self._make_room(clock)
+            sender = self.senders[guard] = Sender(-1, [], clock)
+        sender.seen = clock
+        if seq > sender.highest:
+            if seq > sender.highest + 1:
+                sender.missing += range(max(sender.highest + 1, seq - _MAX_MISSING), seq)
+                del sender.missing[:-_MAX_MISSING]
+            sender.highest = seq
+            return False
+        if seq in sender.missing:
+            sender.missing.remove(seq)
+            return False
+        return True
+
+    def _make_room(self, clock: float) -> None:
+        self.senders = {guard: sender for guard, sender in self.senders.items() if clock - sender.seen < _SENDER_MEMORY}
+        if len(self.senders) >= _MAX_SENDERS:
+            del self.senders[min(self.senders, key=lambda guard: self.senders[guard].seen)]
+
+    def _id_seen(self, event: Activity, clock: float) -> bool:
+        # A resend repeats the time too, so a sender that reuses its ids still has every call counted.
+        identity = f"{event.type}\n{event.session}\n{event.id}\n{event.ts}"
+        key = hashlib.blake2b(identity.encode(), digest_size=6).hexdigest()
+        ids = self.ids
+        if key in ids:
+            return True
+        ids[key] = int(clock)
+        if len(ids) % _FEW_IDS == 0 and (len(ids) > _MAX_IDS or next(iter(ids.values())) < clock - 2 * _ID_MEMORY):
+            entries = list(ids.items())[-_MAX_IDS // 2 :]
+            recent = sum(seen >= clock - _ID_MEMORY for _, seen in entries)
+            self.ids = dict(entries[-max(recent, _FEW_IDS) :])
+        return False

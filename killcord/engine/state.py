@@ -1,0 +1,72 @@
+"""All that the engine remembers of one agent."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Annotated, Any, TypeVar
+
+from pydantic import ConfigDict, Field
+
+from killcord.engine.bloom import Bloom
+from killcord.engine.resends import Resends
+from killcord.limits.breaker import Breaker
+from killcord.records.control import Hold
+from killcord.records.times import EARLIEST
+from killcord.rule import Attempt
+
+_Value = TypeVar("_Value")
+Apart = Annotated[_Value, Field(exclude=True)]
+"""Saved on its own, or rebuilt on loading."""
+
+
+@dataclass(kw_only=True, slots=True)
+class ScopeState:
+    """What an agent and each of its sessions both have."""
+
+    __pydantic_config__ = ConfigDict(arbitrary_types_allowed=True, ser_json_inf_nan="constants")
+
+    rules: Apart[dict[str, Any]] = field(default_factory=dict)
+    breakers: dict[str, Breaker] = field(default_factory=dict)
+    strikes: dict[str, list[float]] = field(default_factory=dict)
+    """The times of recent trips and refusals."""
+
+
+@dataclass(slots=True)
+class SessionState(ScopeState):
+    name: str
+    """Empty for the agent's default session."""
+    ancestors: tuple[str, ...] = ()
+    depth: int = 0
+    calls: int = 0
+    seen: float = 0.0
+    touched: int = 0
+    """The agent's event count when it was last used, which restores the order of eviction after a restart."""
+    pending: dict[str, Attempt] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class HeldCall:
+    hold: Hold
+    approved: bool = False
+
+
+@dataclass(slots=True)
+class AgentState(ScopeState):
+    name: str
+    clock: float = EARLIEST
+    events: int = 0
+    calls: int = 0
+    refused: int = 0
+    findings: int = 0
+    epoch: int = 0
+    epoch_began: float = 0.0
+    late: bool = False
+    holds: dict[str, HeldCall] = field(default_factory=dict)
+    resends: Resends = field(default_factory=Resends)
+    sessions: Apart[OrderedDict[str, SessionState]] = field(default_factory=OrderedDict)
+    """Least recently used first."""
+    evicted: Apart[Bloom | None] = None
+    """The evicted sessions that held something which must not be forgotten."""
+    tripped: Apart[set[str]] = field(default_factory=set)
+    """The sessions that have a breaker."""
+    changed: Apart[set[str] | None] = None
+    """The sessions used or evicted since the last checkpoint, if anyone takes checkpoints."""

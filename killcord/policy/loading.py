@@ -1,0 +1,102 @@
+"""Reading a policy and all that it extends."""
+
+from pathlib import Path
+from typing import Any, Final
+
+from pydantic import ValidationError
+
+from killcord.policy.mistakes import explain, suggest
+from killcord.policy.model import Policy
+from killcord.policy.yaml_file import PolicyError, YamlFile
+
+PRESETS: Final = Path(__file__).parent / "presets"
+_MAX_FILES: Final = 32
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+
+
+def load_policy(name_or_path: str | Path = "default") -> Policy:
+    """A preset by its name, or a policy file.
+
+    >>> list(load_policy("default").rules)
+    ['calls', 'loop', 'failing', 'spike', 'drift']
+    """
+    path = _find(name_or_path, Path())
+    return _resolve(YamlFile.read(path), path.parent)
+
+
+def parse_policy(text: str, *, folder: Path = Path()) -> Policy:
+    """A policy from YAML text. Files that it extends are looked for in `folder`.
+
+    >>> parse_policy("rules: {calls: {kind: limit, max: 5, pre: 1m}}")
+    Traceback (most recent call last):
+    killcord.policy.yaml_file.PolicyError: policy:1: unknown key rules.calls.pre; did you mean per?
+    """
+    return _resolve(YamlFile(text, "policy"), folder)
+
+
+def _find(name_or_path: str | Path, folder: Path, asked_at: str = "") -> Path:
+    if name_or_path in preset_names():
+        return PRESETS / f"{name_or_path}.yaml"
+    path = folder / Path(name_or_path).expanduser()
+    try:
+        if path.exists():
+            return path
+    except OSError as error:
+        raise PolicyError(f"{asked_at}cannot read {path!s:.200}: {error.strerror}") from None
+    hint = "" if path.suffix else f" and no preset of that name; {suggest(name_or_path, preset_names())}"
+    raise PolicyError(f"{asked_at}there is no policy file {path}{hint}")
+
+
+def _resolve(file: YamlFile, folder: Path) -> Policy:
+    files: list[YamlFile] = []
+    _gather(file, folder, files, depth=0)
+    document: dict[str, Any] = {"rules": {}}
+    for layer in files:
+        _merge(document, layer)
+    try:
+        return Policy.model_validate(document)
+    except ValidationError as error:
+        place, message = explain(error, document)
+        culprit = next((layer for layer in reversed(files) if place[:2] in layer.lines), file)
+        raise PolicyError(f"{culprit.where(place)}: {message}") from None
+
+
+def _gather(file: YamlFile, folder: Path, files: list[YamlFile], depth: int) -> None:
+    """Add the files that this one extends, and then itself."""
+    if not isinstance(file.data, dict):
+        raise PolicyError(f"{file.where(())}: a policy is a mapping; the least that one says is `extends: default`")
+    where = file.where(("extends",))
+    parents = file.data.get("extends") or []
+    for parent in parents if isinstance(parents, list) else [parents]:
+        if not isinstance(parent, str):
+            raise PolicyError(f"{where}: extends takes a preset's name or a file, or a list of them")
+        if depth + len(files) >= _MAX_FILES:
+            raise PolicyError(f"{where}: extends goes round in a circle, or through more than {_MAX_FILES} files")
+        path = _find(parent, folder, f"{where}: ")
+        _gather(YamlFile.read(path), path.parent, files, depth + 1)
+    files.append(file)
+
+
+def _merge(document: dict[str, Any], file: YamlFile) -> None:
+    """A rule replaces the inherited one whole. Other groups of settings change key by key."""
+    for key, value in file.data.items():
+        if key == "rules":
+            _merge_rules(document["rules"], value, file)
+        elif isinstance(value, dict) and isinstance(document.get(key), dict):
+            document[key] = document[key] | value
+        elif key != "extends":
+            document[key] = value
+
+
+def _merge_rules(rules: dict[str, Any], changes: Any, file: YamlFile) -> None:
+    if not isinstance(changes, dict | None):
+        raise PolicyError(f"{file.where(('rules',))}: rules is a mapping from each rule's name to its settings")
+    for name, settings in (changes or {}).items():
+        if settings is not None:
+            rules[name] = settings
+        elif rules.pop(name, None) is None:
+            hint = suggest(name, map(str, rules)) if rules else "give it settings"
+            raise PolicyError(f"{file.where(('rules', name))}: there is no inherited rule {name} to remove; {hint}")

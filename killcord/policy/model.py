@@ -1,0 +1,118 @@
+"""A policy with everything that it inherits filled in."""
+
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import Annotated, Any, Final, Literal, Self
+
+from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, StringConstraints, TypeAdapter, model_validator
+
+from killcord.limits.breaker import BreakerSettings
+from killcord.policy.kinds import KINDS
+from killcord.records.payloads import digest_of
+from killcord.records.times import Duration
+from killcord.rule import Globs, Rule, Scope, matcher
+
+RESERVED_NAMES: Final = frozenset({"escalation", "lateness", "lease", "operator", "review", "partitioning"})
+"""What findings name as their rule when no rule of the policy made them."""
+
+Threshold = Annotated[int, Field(ge=1, le=1000, strict=True)]
+
+
+@cache
+def _adapter(kind: str) -> TypeAdapter[Rule[Any]]:
+    return TypeAdapter(KINDS[kind])
+
+
+def _build_rule(settings: Any) -> Rule[Any]:
+    if isinstance(settings, Rule):
+        return settings
+    if not isinstance(settings, dict):
+        raise ValueError("a rule is a mapping, such as {kind: limit, max: 50, per: 10m}")
+    kind = settings.get("kind")
+    if not isinstance(kind, str) or kind not in KINDS:
+        raise ValueError(f"a rule needs a kind, one of: {', '.join(KINDS)}")
+    return _adapter(kind).validate_python({key: value for key, value in settings.items() if key != "kind"})
+
+
+def _dump_rule(rule: Rule[Any]) -> dict[str, Any]:
+    # Defaults are spelt out, so that a stored policy means the same under a release with other defaults.
+    return {"kind": rule.kind, **_adapter(rule.kind).dump_python(rule, mode="json", exclude={"name"})}
+
+
+class Escalation(BaseModel, frozen=True, extra="forbid"):
+    """What follows when an agent keeps tripping breakers or keeps making calls that are refused."""
+
+    trips: Threshold | None = 3
+    refusals: Threshold | None = 20
+    within: Duration = 900
+    scope: Scope = "agent"
+    then: Literal["alert", "stop", "quarantine", "kill"] = "kill"
+
+
+class Sessions(BaseModel, frozen=True, extra="forbid"):
+    max: Annotated[int, Field(ge=2, le=1_000_000, strict=True)] = 25_000
+    idle: Duration = 86_400
+
+
+class Privacy(BaseModel, frozen=True, extra="forbid"):
+    """What guards keep out of the events that they send."""
+
+    args: Globs = ()
+    secrets: bool = False
+
+
+class Policy(BaseModel, frozen=True, extra="forbid"):
+    version: Literal[1] = 1
+    mode: Literal["enforce", "shadow"] = "enforce"
+    rules: dict[
+        Annotated[str, StringConstraints(min_length=1, max_length=100)],
+        Annotated[Rule[Any], PlainValidator(_build_rule), PlainSerializer(_dump_rule)],
+    ] = {}
+    breaker: BreakerSettings = BreakerSettings()
+    escalation: Escalation | None = Escalation()
+    lease: Annotated[Duration, Field(ge=1)] = 30
+    on_silence: Literal["refuse", "allow"] = "refuse"
+    max_lateness: Duration = 300
+    confirm: Globs = ()
+    confirm_timeout: Duration = 10
+    hold_timeout: Duration = 900
+    identity: Literal["optional", "required"] = "optional"
+    privacy: Privacy = Privacy()
+    sessions: Sessions = Sessions()
+
+    @model_validator(mode="after")
+    def _name_rules(self) -> Self:
+        for name, rule in self.rules.items():
+            if name in RESERVED_NAMES:
+                raise ValueError(f"killcord's own findings use the name {name}; call the rule something else")
+            rule.name = name
+        return self
+
+    @property
+    def heartbeat(self) -> float:
+        """Seconds between heartbeats."""
+        return min(1.0, self.lease / 10)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of(self.document())
+
+    @cached_property
+    def needs_verdict(self) -> Callable[[str], object]:
+        return matcher(self.confirm)
+
+    def document(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def for_guards(self) -> dict[str, Any]:
+        """The policy less its secret rules.
+
+        Only the monitor can apply a rule that is not local, so its tools need a verdict if it is to refuse or hold.
+        """
+        document = self.document()
+        for name, rule in self.rules.items():
+            if rule.secret:
+                del document["rules"][name]
+            if rule.then in ("refuse", "hold") and not rule.local and not rule.shadow:
+                document["confirm"] += rule.tools
+        return document

@@ -1,0 +1,87 @@
+"""The circuit breaker that blocks one offending path and leaves the rest working."""
+
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+from typing import Annotated, Final
+
+from pydantic import BaseModel, Field
+
+from killcord.records.times import Duration
+
+
+class State(StrEnum):
+    CLOSED = "closed"
+    OPEN = "open"
+    HALF_OPEN = "half-open"
+
+
+class Signal(Enum):
+    TRIP = auto()
+    COOLED_DOWN = auto()
+    PROBE_PASSED = auto()
+    PROBE_FAILED = auto()
+    RESET = auto()
+
+
+# A pair that is not listed changes nothing.
+TRANSITIONS: Final = {
+    (State.CLOSED, Signal.TRIP): State.OPEN,
+    (State.OPEN, Signal.COOLED_DOWN): State.HALF_OPEN,
+    (State.OPEN, Signal.RESET): State.CLOSED,
+    (State.HALF_OPEN, Signal.PROBE_PASSED): State.CLOSED,
+    (State.HALF_OPEN, Signal.PROBE_FAILED): State.OPEN,
+    (State.HALF_OPEN, Signal.RESET): State.CLOSED,
+}
+
+
+class BreakerSettings(BaseModel, frozen=True, extra="forbid"):
+    cool_down: Duration = 60
+    max_cool_down: Duration = 900
+    """The cool-down doubles after each failed probe, up to this."""
+    probes: Annotated[int, Field(ge=1, le=3, strict=True)] = 1
+    probe_timeout: Duration = 120
+
+
+@dataclass(kw_only=True, slots=True)
+class Breaker:
+    """
+    >>> settings, breaker = BreakerSettings(cool_down=60), Breaker(rule="loop", paths=("search",), reason="a loop")
+    >>> breaker.send(Signal.TRIP, 0, settings), breaker.send(Signal.COOLED_DOWN, 59, settings)
+    (True, False)
+    >>> breaker.send(Signal.COOLED_DOWN, 60, settings), breaker.send(Signal.PROBE_FAILED, 61, settings), breaker.until
+    (True, True, 181.0)
+    """
+
+    rule: str
+    paths: tuple[str, ...]
+    reason: str
+    blameless: bool = False
+    state: State = State.CLOSED
+    until: float = 0.0
+    openings: int = 0
+    probes: dict[int, float] = field(default_factory=dict)
+    """The deadline of each probe that is out, by its call's number. Every change of state forgets them."""
+
+    def send(self, signal: Signal, now: float, settings: BreakerSettings) -> bool:
+        """Returns whether the state changed."""
+        state = TRANSITIONS.get((self.state, signal))
+        if state is None or (signal is Signal.COOLED_DOWN and now < self.until):
+            return False
+        self.state, self.probes = state, {}
+        if state is State.OPEN:
+            longest = max(settings.cool_down, settings.max_cool_down)
+            self.until = now + min(settings.cool_down * 2 ** min(self.openings, 30), longest)
+            self.openings += 1
+        return True
+
+    def has_room(self, now: float, settings: BreakerSettings) -> bool:
+        """Whether a probe may start. One that never reported gives up its place."""
+        self.probes = {number: deadline for number, deadline in self.probes.items() if now < deadline}
+        return self.state is State.HALF_OPEN and len(self.probes) < settings.probes
+
+    def start_probe(self, number: int, now: float, settings: BreakerSettings) -> None:
+        self.probes[number] = now + settings.probe_timeout
+
+    def end_probe(self, number: int) -> bool:
+        """Whether the call still counts as a probe. A result from before the last change of state does not."""
+        return self.probes.pop(number, None) is not None

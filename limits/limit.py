@@ -1,0 +1,126 @@
+"""A hard limit: it never adapts and never bends."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Annotated, Any, Final
+
+from pydantic import AfterValidator, Field
+
+from killcord.limits.window import MAX_ENTRIES, Window
+from killcord.records.events import Call, Outcome
+from killcord.records.findings import Response
+from killcord.records.payloads import leaves, shorten, values_named
+from killcord.records.times import Duration, format_duration
+from killcord.rule import EVERY_CALL, Attempt, Hit, Rule
+
+_MICRO: Final = 1_000_000
+_NANO: Final = 1_000_000_000
+_LARGEST: Final = 1e24
+_MAX_CALLS: Final = MAX_ENTRIES // 2
+
+
+def _summable(name: str) -> str:
+    if name != "cost" and not (name.startswith("args.") and name != "args."):
+        raise ValueError(f"write cost, or args.NAME for an argument, such as args.{name}")
+    return name
+
+
+@dataclass(slots=True)
+class LimitState:
+    window: Window = field(default_factory=Window)
+    exceeded: bool = False
+
+
+@dataclass(kw_only=True)
+class Limit(Rule[LimitState]):
+    """Allow `max` calls, or a `sum` of at most `max`, in any window `(t - per, t]`. The next call trips it.
+
+    >>> rule = Limit(max=2, per=10)
+    >>> state, call = rule.new_state(), Call(agent="billing", tool="pay")
+    >>> hits = [rule.on_call(state, call, Attempt("pay", 1, t), t) for t in (0, 5, 10, 11)]
+    >>> [hit and hit.message for hit in hits]
+    [None, None, None, '3 calls in 6 s, and the limit is 2 per 10 s']
+    """
+
+    kind = "limit"
+    state_type = LimitState
+    local = True
+    timed = True
+    shaped_by = ("sum",)
+
+    then: Response = "kill"
+    max: Annotated[float, Field(ge=0, le=_LARGEST, strict=True)]
+    per: Duration
+    sum: Annotated[str, AfterValidator(_summable)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.sum is None and (self.max % 1 or self.max > _MAX_CALLS):
+            raise ValueError(f"max must be a whole number of calls up to {_MAX_CALLS:,}; use a shorter window for more")
+
+    @property
+    def memory(self) -> float:
+        return self.per
+
+    @cached_property
+    def _width(self) -> int:
+        return max(1, round(self.per * _MICRO))
+
+    @cached_property
+    def _allowed(self) -> int:
+        return round(self.max * (_NANO if self.sum else 1))
+
+    def on_call(self, state: LimitState, call: Call, attempt: Attempt, now: float) -> Hit | None:
+        amount = 1 if self.sum is None else self._amount(call)
+        if amount is None:
+            shown = shorten(", ".join(self._texts(call)), 40)
+            return Hit(f"{self.sum} is {shown!r}, which is not an amount of zero or more", at_most="refuse")
+        return self._add(state, amount, now)
+
+    def on_refused(self, state: LimitState, call: Call, attempt: Attempt) -> None:
+        amount = 1 if self.sum is None else self._amount(call)
+        if amount is not None:
+            state.window.remove(round(attempt.ts * _MICRO), amount)
+
+    def on_outcome(self, state: LimitState, outcome: Outcome, attempt: Attempt, now: float) -> Hit | None:
+        if outcome.cost and self.sum == "cost":
+            return self._add(state, round(min(outcome.cost, 2 * _LARGEST) * _NANO), now)
+        return None
+
+    def path_of(self, call: Call) -> str:
+        return EVERY_CALL
+
+    def on_revive(self, state: LimitState, *, caused: bool) -> None:
+        # A budget that had no part in the kill is not refilled by the revive.
+        if caused or state.exceeded:
+            state.window, state.exceeded = Window(), False
+
+    def _add(self, state: LimitState, amount: int, now: float) -> Hit | None:
+        load, span = state.window.add(round(now * _MICRO), amount, self._width)
+        if load <= self._allowed:
+            state.exceeded = False
+            return None
+        fresh, state.exceeded = not state.exceeded, True
+        total = load / _NANO if self.sum else load
+        what = f"{self.sum} adds up to {total:,.15g}" if self.sum else f"{total:,} call{'s' * (total != 1)}"
+        return Hit(
+            f"{what} in {format_duration(span / _MICRO)}, "
+            f"and the limit is {self.max:,.15g} per {format_duration(self.per)}",
+            {"total": total, "max": self.max, "per": self.per, "span": span / _MICRO},
+            fresh=fresh,
+            paths=(EVERY_CALL,),
+        )
+
+    def _texts(self, call: Call) -> list[str]:
+        name = str(self.sum).removeprefix("args.")
+        values: Any = call.cost if self.sum == "cost" else list(values_named(call.args, name))
+        return list(leaves(values))
+
+    def _amount(self, call: Call) -> int | None:
+        """None for text, NaN or a negative number, any of which would otherwise switch the budget off."""
+        try:
+            amounts = [float(text) for text in self._texts(call)]
+        except ValueError:
+            return None
+        if not all(amount >= 0 for amount in amounts):
+            return None
+        return sum(round(min(amount, 2 * _LARGEST) * _NANO) for amount in amounts)
