@@ -6,7 +6,7 @@ from killcord.engine.rulebook import Hits, Plan
 from killcord.engine.turn import Refusal, Turn
 from killcord.records.control import Hold, Kill, Verdict
 from killcord.records.events import Call
-from killcord.rule import Attempt
+from killcord.rule import Attempt, Hit
 
 
 def admit(turn: Turn, plan: Plan, call: Call, attempt: Attempt, hits: Hits | None, *, waits: bool) -> None:
@@ -24,7 +24,7 @@ def admit(turn: Turn, plan: Plan, call: Call, attempt: Attempt, hits: Hits | Non
         if refusal and (waits or call.refused):
             plan = plan.when_blocked()
         hits = plan.judge_call(agent, session, call, attempt)
-    objection = respond(turn, hits)
+    objection = respond(turn, [*hits, *_guards_word(turn, call, hits, blocked=refusal is not None)])
     if objection and not (refusal and objection.response in ("hold", "refuse", "open")):
         refusal = objection
     refusal, hold = _ask_a_person(turn, call, refusal, waits=waits)
@@ -44,6 +44,19 @@ def refuse_halted(turn: Turn, call: Call, attempt: Attempt, kill: Kill) -> None:
     turn.agent.refused += 1
     if call.confirm and call.id is not None:
         turn.outputs.append(_verdict(turn, call, attempt, _refusal_of(kill), None))
+
+
+def _guards_word(turn: Turn, call: Call, hits: Hits, *, blocked: bool) -> Hits:
+    """A refusal that the monitor's own rules do not bear out is still reported.
+
+    It halts nobody unless the guard saw arguments that the monitor cannot.
+    """
+    rule = turn.rulebook.rules.get(call.refused or "")
+    if rule is None or blocked or any(hitter is rule for hitter, _ in hits):
+        return ()
+    if call.hidden or call.clipped:
+        return [(rule, Hit(f"the guard refused {call.tool} for arguments that were hidden or clipped"))]
+    return [(rule, Hit(f"the guard refused {call.tool} on its own count", at_most="refuse"))]
 
 
 def _halt_in_the_way(turn: Turn) -> Refusal | None:

@@ -37,6 +37,9 @@ class Halts:
             del self._by_agent[kill.agent]
         return kill
 
+    def globs(self) -> Iterable[Kill]:
+        return self._globs.values()
+
     def touches(self, agent: str) -> bool:
         return agent in self._by_agent or (bool(self._globs) and bool(self.of_agent(agent)))
 

@@ -50,6 +50,13 @@ class HeldCall:
 
 
 @dataclass(slots=True)
+class GuardSeen:
+    seen: float
+    kills: list[str]
+    in_flight: list[str]
+
+
+@dataclass(slots=True)
 class AgentState(ScopeState):
     name: str
     clock: float = EARLIEST
@@ -61,6 +68,7 @@ class AgentState(ScopeState):
     epoch_began: float = 0.0
     late: bool = False
     holds: dict[str, HeldCall] = field(default_factory=dict)
+    guards: dict[str, GuardSeen] = field(default_factory=dict)
     resends: Resends = field(default_factory=Resends)
     sessions: Apart[OrderedDict[str, SessionState]] = field(default_factory=OrderedDict)
     """Least recently used first."""

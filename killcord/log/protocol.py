@@ -54,6 +54,10 @@ class Entry(NamedTuple):
 class LogUnavailable(KillcordError):
     """The log cannot be reached, or would not do what was asked. Trying again is safe."""
 
+    def __init__(self, message: str, *, unauthorized: bool = False) -> None:
+        super().__init__(message)
+        self.unauthorized = unauthorized
+
 
 class Log(Protocol):
     """Safe to share between threads, but not across a fork. Every topic has the same number of partitions.

@@ -12,7 +12,7 @@ from killcord.records.payloads import digest_of
 from killcord.records.times import Duration
 from killcord.rule import Globs, Rule, Scope, matcher
 
-RESERVED_NAMES: Final = frozenset({"escalation", "lateness", "lease", "operator", "review", "partitioning"})
+RESERVED_NAMES: Final = frozenset({"breaker", "monitor", "escalation", "lateness", "lease", "operator", "review"})
 """What findings name as their rule when no rule of the policy made them."""
 
 Threshold = Annotated[int, Field(ge=1, le=1000, strict=True)]

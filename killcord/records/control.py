@@ -133,10 +133,12 @@ class Memo(Order, frozen=True):
 
 
 class Relay(Signed, frozen=True):
-    """The monitor accepted an order."""
+    """The monitor's answer to the order with this `id`: it accepted it, or has a `problem` with it."""
 
     type: Literal["relay"] = "relay"
-    order: Envelope
+    order: Envelope | None = None
+    """Left out for a policy, which holds canaries."""
+    problem: str | None = None
 
 
 class BreakerChange(Signed, frozen=True):
@@ -168,10 +170,12 @@ class Hold(Signed, frozen=True):
 
 
 class PolicyInForce(Signed, frozen=True):
-    """The policy as guards get it, less its canaries. `id` is the digest of the whole policy."""
+    """The policy as guards get it, less its canaries. `id` is that of the `PolicyChange`."""
 
     type: Literal["policy"] = "policy"
     version: int
+    digest: str
+    """Of the whole policy."""
     by: str
     reason: str = ""
     applied: bool = False
@@ -212,7 +216,7 @@ class Welcome(Signed, frozen=True):
     agent: AgentName
     head: str
     epoch: int
-    policy: PolicyInForce | None = None
+    policy: Envelope | None = None
     """Left out if the guard has it."""
     keys: tuple[Envelope, ...] = ()
     orders: tuple[Envelope, ...] = ()

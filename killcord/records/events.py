@@ -60,7 +60,9 @@ class Call(BaseEvent):
     clipped: bool | None = None
     """The arguments were over the size limit, and part of them is missing."""
     refused: Name | None = None
-    """The rule on which the guard refused the call. It did not run."""
+    """The rule on which the guard refused the call, or `breaker`. It did not run."""
+    hidden: bool | None = None
+    """The guard hid some of the arguments, as the policy's `privacy` asks."""
     confirm: bool | None = None
     """The call waits for the monitor's verdict."""
     review: Review | None = None
@@ -115,14 +117,14 @@ class Hello(BaseEvent):
 
     type: Literal["hello"] = "hello"
     policy: Id | None = None
-    """The digest of the policy that the guard already has."""
+    """The id of the policy that the guard already has."""
     kills: Ids | None = None
     """The kills that the guard obeys, so that it is told of any revive that it missed."""
 
 
 @dataclass(kw_only=True, slots=True)
 class Ack(BaseEvent):
-    """A guard confirms the kills that it obeys, or says that it is closing."""
+    """A guard confirms the kills that it obeys, shows that it is alive, or says that it is closing."""
 
     type: Literal["ack"] = "ack"
     kills: Ids | None = None

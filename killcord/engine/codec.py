@@ -1,0 +1,51 @@
+"""The engine's state as JSON. Each rule's state is typed by the policy, and that of a removed rule is dropped."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, Final
+
+from pydantic import ConfigDict, TypeAdapter
+from typing_extensions import TypedDict
+
+from killcord.engine.state import AgentState, SessionState
+from killcord.rule import Rule
+
+_CONFIG: Final = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
+
+
+class StateCodec:
+    def __init__(self, rules: Iterable[Rule[Any]]) -> None:
+        types = {rule.state_key: rule.state_type for rule in rules}
+        assert all(map(dataclasses.is_dataclass, types.values())), "a rule's state must be a dataclass"
+        states = TypedDict("RuleStates", types, total=False)  # type: ignore[misc]
+        self._keys = types.keys()
+        self._rules: TypeAdapter[Any] = TypeAdapter(tuple[states], config=_CONFIG)
+        self._agent: TypeAdapter[Any] = TypeAdapter(tuple[AgentState, states], config=_CONFIG)
+        self._session: TypeAdapter[Any] = TypeAdapter(tuple[SessionState, states], config=_CONFIG)
+
+    def dump(self, scope: AgentState | SessionState) -> bytes:
+        """An agent without its sessions, or one session."""
+        adapter = self._agent if isinstance(scope, AgentState) else self._session
+        return adapter.serializer.to_json((scope, self._known(scope.rules)))
+
+    def load_agent(self, raw: bytes) -> AgentState:
+        agent: AgentState
+        agent, rules = self._agent.validate_json(raw)
+        agent.rules = rules
+        return agent
+
+    def load_session(self, raw: bytes) -> SessionState:
+        session: SessionState
+        session, rules = self._session.validate_json(raw)
+        session.rules = rules
+        return session
+
+    def dump_rules(self, states: dict[str, Any]) -> bytes:
+        return self._rules.dump_json((self._known(states),))
+
+    def load_rules(self, raw: bytes | str) -> dict[str, Any]:
+        states: dict[str, Any] = self._rules.validate_json(raw)[0]
+        return states
+
+    def _known(self, states: dict[str, Any]) -> dict[str, Any]:
+        return states if states.keys() <= self._keys else {key: states[key] for key in states if key in self._keys}

@@ -1,0 +1,120 @@
+"""The control topic: where each record goes, and what a run of them adds up to."""
+
+from collections.abc import Iterable
+from typing import Final
+
+from killcord.engine.halts import Halts
+from killcord.log.partitions import partition_of
+from killcord.log.protocol import Entry, Log, Record, Topic
+from killcord.records.control import (
+    BreakerChange,
+    ControlRecord,
+    Enforcement,
+    Heartbeat,
+    Hold,
+    KeyChange,
+    Kill,
+    PolicyInForce,
+    Relay,
+    Revive,
+    Verdict,
+    Welcome,
+)
+from killcord.records.keyring import Keyring, Untrusted, parse_envelope
+from killcord.records.signing import Envelope, Trust
+
+MARKER_KEY: Final = b""
+"""The key of an order on the events topic. No agent has an empty name."""
+
+HEARTBEAT_KEY: Final = b"heartbeat"
+_ANSWERS: Final = (b"verdict/", b"welcome/")
+_PASSING: Final = (HEARTBEAT_KEY, b"breaker/", b"hold/", *_ANSWERS)
+
+
+def control_record(partition: int, record: ControlRecord, envelope: Envelope) -> Record:
+    """Compaction keeps the last record of a key, so only what must last has a key of its own."""
+    if isinstance(record, Heartbeat | PolicyInForce):
+        key = record.type
+    elif isinstance(record, Verdict | Welcome | BreakerChange | Hold):
+        key = f"{record.type}/{record.agent}"
+    else:
+        key = f"{record.type}/{record.id}"
+    return Record(Topic.CONTROL, partition, key.encode(), envelope.encode())
+
+
+def answers_another(key: bytes, agent: str) -> bool:
+    """Whether a record is an answer to some other agent, and so not worth checking."""
+    return key.startswith(_ANSWERS) and key.partition(b"/")[2] != agent.encode()
+
+
+class ControlState:
+    """The lasting records of one partition, folded. With `agent`, what concerns other agents is dropped."""
+
+    def __init__(self, trust: Trust, agent: str | None = None) -> None:
+        self.keyring = Keyring(trust)
+        self.halts = Halts()
+        self.policy: PolicyInForce | None = None
+        self.policy_envelope: Envelope | None = None
+        self.key_changes: dict[str, Envelope] = {}
+        self.kills: dict[str, tuple[Kill, Envelope]] = {}
+        """Those that were lifted, too."""
+        self.revives: dict[str, tuple[Revive, Envelope]] = {}
+        """By the id of the kill."""
+        self.enforcements: dict[str, dict[str, tuple[Enforcement, Envelope]]] = {}
+        """The latest for each kill and agent."""
+        self._agent = agent
+
+    def read(self, entries: Iterable[Entry]) -> None:
+        """Fold history. Whatever is not properly signed is passed over."""
+        for entry in entries:
+            if not entry.key.startswith(_PASSING):
+                try:
+                    self.admit(parse_envelope(entry.value))
+                except Untrusted:
+                    continue
+
+    def admit(self, envelope: Envelope, *, vouched: bool = False) -> ControlRecord:
+        """Check a record and fold it in. For a relay, returns the order that the monitor accepted."""
+        record = self.keyring.open(envelope, vouched=vouched)
+        if isinstance(record, Relay) and record.order and record.problem is None:
+            return self.admit(record.order, vouched=True)
+        self.apply(record, envelope)
+        return record
+
+    def apply(self, record: ControlRecord, envelope: Envelope) -> None:
+        """Fold in a record that is known to be sound."""
+        if isinstance(record, KeyChange):
+            self.keyring.apply(record)
+            self.key_changes.setdefault(record.id, envelope)
+        elif isinstance(record, PolicyInForce):
+            if self.policy is None or record.version > self.policy.version:
+                self.policy, self.policy_envelope = record, envelope
+        elif not isinstance(record, Kill | Revive | Enforcement) or not self._concerns(record):
+            return
+        elif isinstance(record, Kill):
+            self.halts.add(record)
+            self.kills.setdefault(record.id, (record, envelope))
+        elif isinstance(record, Revive):
+            self.halts.lift(record.kill)
+            self.revives.setdefault(record.kill, (record, envelope))
+        else:
+            reports = self.enforcements.setdefault(record.kill, {})
+            if record.agent not in reports or record.ts > reports[record.agent][0].ts:
+                reports[record.agent] = (record, envelope)
+
+    def enforcement(self, kill: Kill, agent: str) -> Enforcement | None:
+        report = self.enforcements.get(kill.id, {}).get(agent)
+        return report[0] if report else None
+
+    def _concerns(self, record: Kill | Revive | Enforcement) -> bool:
+        return self._agent in (None, record.agent) or (not isinstance(record, Enforcement) and record.glob)
+
+
+def read_control(log: Log, trust: Trust, agent: str | None = None) -> dict[int, ControlState]:
+    """Each partition's history, or that of one agent's. They stay apart, as a key is revoked at a place in each."""
+    count = log.partitions()
+    partitions = range(count) if agent is None else [partition_of(agent, count)]
+    states = {partition: ControlState(trust) for partition in partitions}
+    for entry in log.read(Topic.CONTROL, dict.fromkeys(states, 0)):
+        states[entry.partition].read([entry])
+    return states

@@ -1,0 +1,91 @@
+"""One partition's chain of signed decisions, and what it has put in force."""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from typing import Final
+
+from killcord.log.control import ControlState, control_record
+from killcord.log.protocol import Record, Topic
+from killcord.monitor.setup import MonitorSetup
+from killcord.records.control import (
+    BreakerChange,
+    ControlRecord,
+    Decision,
+    Enforcement,
+    KeyChange,
+    Kill,
+    Link,
+    PolicyInForce,
+    Revive,
+)
+from killcord.records.keyring import parse_envelope, unverified
+from killcord.records.signing import Envelope
+
+_RECENT_REVIVES: Final = 16
+
+
+class Chain:
+    def __init__(self, partition: int, setup: MonitorSetup, rows: Mapping[str, bytes], head: str, number: int) -> None:
+        self.head, self.number = head, number
+        self.control = ControlState(setup.trust)
+        self.recent_revives: defaultdict[str | None, deque[Envelope]] = defaultdict(
+            lambda: deque(maxlen=_RECENT_REVIVES)
+        )
+        """By agent, and under None for globs."""
+        self._partition = partition
+        self._signer = setup.signer
+        self._answered = {key.partition("\n")[2] for key in rows if key.startswith("answered\n")}
+        self._open_breakers = {key.partition("\n")[2] for key in rows if key.startswith("breaker\n")}
+        self._rows: dict[str, bytes | None] = {}
+        for key, row in rows.items():
+            if key.startswith("order\n") or key == "policy in force":
+                envelope = parse_envelope(row)
+                self._fold(unverified(envelope), envelope)
+
+    @property
+    def open_breakers(self) -> int:
+        return len(self._open_breakers)
+
+    def sign(self, record: ControlRecord) -> Record:
+        """An answer or a heartbeat, which is not a link."""
+        return control_record(self._partition, record, self._signer.sign(record))
+
+    def link(self, decision: Decision) -> list[Record]:
+        """Sign the next decision, for the control topic and the audit trail."""
+        self.number += 1
+        link = Link(partition=self._partition, number=self.number, after=self.head)
+        decision = decision.model_copy(update={"link": link})
+        envelope = self._signer.sign(decision)
+        self.head = envelope.digest
+        self.keep(decision, envelope)
+        record = control_record(self._partition, decision, envelope)
+        return [record, Record(Topic.AUDIT, self._partition, str(self.number).encode(), record.value)]
+
+    def keep(self, record: ControlRecord, envelope: Envelope) -> None:
+        """Put a record in force, and in the next checkpoint if it lasts."""
+        if isinstance(record, PolicyInForce):
+            self._rows["policy in force"] = envelope.encode()
+        elif isinstance(record, Kill | Revive | KeyChange | Enforcement):
+            self._rows[f"order\n{record.type}\n{record.id}"] = envelope.encode()
+        elif isinstance(record, BreakerChange):
+            is_open = record.state != "closed"
+            self._rows[f"breaker\n{record.id}"] = b"open" if is_open else None
+            (self._open_breakers.add if is_open else self._open_breakers.discard)(record.id)
+        self._fold(record, envelope)
+
+    def is_new(self, order_id: str) -> bool:
+        """True once for each order, so that a copy of an old one does nothing."""
+        if order_id in self._answered:
+            return False
+        self._answered.add(order_id)
+        self._rows[f"answered\n{order_id}"] = b"yes"
+        return True
+
+    def checkpoint(self) -> dict[str, bytes | None]:
+        rows, self._rows = self._rows, {}
+        return rows
+
+    def _fold(self, record: ControlRecord, envelope: Envelope) -> None:
+        self.control.apply(record, envelope)
+        if isinstance(record, Revive):
+            self.recent_revives[None if record.glob else record.agent].append(envelope)

@@ -1,0 +1,92 @@
+"""Driving a monitor from a SQLite log, in one process."""
+
+import logging
+import threading
+import time
+from typing import Final
+
+from killcord.log.protocol import LogUnavailable, Record, Topic
+from killcord.log.sqlite import SqliteLog
+from killcord.monitor.monitor import Monitor
+from killcord.monitor.setup import MonitorSetup
+
+_CHECKPOINT_INTERVAL: Final = 5
+_PRUNE_INTERVAL: Final = 60
+_log: Final = logging.getLogger("killcord")
+
+
+class EmbeddedMonitor:
+    def __init__(self, log: SqliteLog, setup: MonitorSetup) -> None:
+        self._log = log
+        self.monitor = Monitor(partition=0, partitions=1, setup=setup, rows=log.load_checkpoint())
+        if self.monitor.next_offset is None:
+            self.monitor.adopt(log.read(Topic.CONTROL))
+        self._unsent: list[Record] = self.monitor.start()
+        self._unsaved: dict[str, bytes | None] = {}
+        self._checkpoint()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="killcord-monitor", daemon=True)
+        self._last_beat = self._last_checkpoint = self._last_prune = -float("inf")
+        self._failing = False
+
+    @property
+    def running(self) -> bool:
+        return self._thread.is_alive()
+
+    @property
+    def healthy(self) -> bool:
+        return self.running and not self._failing
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            stopping = self._stopping.is_set()
+            try:
+                self._checkpoint() if stopping else self._step()
+                self._failing = False
+            except LogUnavailable as error:
+                # As on a full disk. Nothing is dropped, and without heartbeats the agents stop.
+                if not self._failing:
+                    _log.error("The monitor is waiting: %s", error)
+                self._failing = True
+                self._stopping.wait(0.5)
+            if stopping:
+                return
+
+    def _step(self) -> None:
+        self._send()
+        monitor, log = self.monitor, self._log
+        seen_at, end = time.time(), log.offsets(Topic.EVENTS)[0]
+        entries = log.fetch(Topic.EVENTS, monitor.next_offset or 0, wait=min(0.1, monitor.policy.heartbeat))
+        self._unsent += monitor.handle(entries, time.time())
+        now = time.monotonic()
+        if now - self._last_beat >= monitor.policy.heartbeat:
+            self._last_beat = now
+            caught_up = (monitor.next_offset or 0) >= end
+            # Behind, the monitor can still vouch for the time at which the last event that it judged arrived.
+            self._unsent += monitor.tick(seen_at if caught_up else entries[-1].ts if entries else None)
+        self._send()
+        if now - self._last_checkpoint >= _CHECKPOINT_INTERVAL:
+            self._checkpoint()
+            self._last_checkpoint = now
+            if now - self._last_prune >= _PRUNE_INTERVAL:
+                self._last_prune = now
+                log.prune(time.time(), judged=monitor.next_offset or 0)
+
+    def _send(self) -> None:
+        if self._unsent:
+            self._log.append(self._unsent)
+            self._unsent = []
+
+    def _checkpoint(self) -> None:
+        """Decisions first, then state and position together."""
+        self._send()
+        self._unsaved |= self.monitor.checkpoint()
+        self._log.save_checkpoint(self._unsaved)
+        self._unsaved = {}

@@ -1,0 +1,99 @@
+"""The monitor's dealings with guards: who they are, what they have confirmed, and where their agent stands."""
+
+from typing import Final
+
+from killcord.engine import AgentState, Engine, breakers
+from killcord.engine.bloom import Bloom
+from killcord.engine.codec import StateCodec
+from killcord.engine.state import GuardSeen, ScopeState
+from killcord.monitor.chain import Chain
+from killcord.records.control import BreakerChange, Welcome
+from killcord.records.events import Ack, Hello
+from killcord.records.status import AgentStatus, GuardStatus
+from killcord.records.times import EARLIEST
+
+_MAX_GUARDS: Final = 1000
+_GUARD_MEMORY: Final = 3600
+_MAX_LISTED: Final = 50
+_MAX_FILTER_BYTES: Final = 64 * 1024
+_MAX_COUNTS_BYTES: Final = 64 * 1024
+
+
+def note_guard(agent: AgentState, event: Hello | Ack, received: float) -> None:
+    if event.guard is None:
+        return
+    known = agent.guards.pop(event.guard, None)
+    if isinstance(event, Ack) and event.closing:
+        return
+    if isinstance(event, Ack):
+        known = GuardSeen(received, event.kills or [], (event.in_flight or [])[:10])
+    agent.guards[event.guard] = (
+        GuardSeen(received, known.kills, known.in_flight) if known else GuardSeen(received, [], [])
+    )
+    oldest = next(iter(agent.guards))
+    if len(agent.guards) > _MAX_GUARDS or agent.guards[oldest].seen < received - _GUARD_MEMORY:
+        del agent.guards[oldest]
+
+
+class Greeter:
+    def __init__(self, engine: Engine, chain: Chain) -> None:
+        self._engine = engine
+        self._chain = chain
+        self._local_rules = StateCodec(rule for rule in engine.policy.rules.values() if rule.local)
+
+    def welcome(self, agent: AgentState, hello: Hello, now: float) -> Welcome:
+        chain, control = self._chain, self._chain.control
+        kills = control.halts.of_agent(agent.name)[:_MAX_LISTED]
+        orders = [control.kills[kill.id][1] for kill in kills]
+        orders += [
+            control.enforcements[kill.id][agent.name][1] for kill in kills if control.enforcement(kill, agent.name)
+        ]
+        orders += [control.revives[kill_id][1] for kill_id in hello.kills or () if kill_id in control.revives]
+        orders += [*chain.recent_revives.get(agent.name, ()), *chain.recent_revives.get(None, ())]
+        counts = self._local_rules.dump_rules(agent.rules)
+        return Welcome(
+            id=hello.id or "",
+            ts=now,
+            agent=agent.name,
+            head=chain.head,
+            epoch=agent.epoch,
+            policy=None if control.policy and control.policy.id == hello.policy else control.policy_envelope,
+            keys=tuple(control.key_changes.values()),
+            orders=orders,
+            breakers=_describe(agent, [agent], now),
+            doubtful_sessions=self._doubtful_sessions(agent),
+            counts=counts.decode() if len(counts) <= _MAX_COUNTS_BYTES else None,
+        )
+
+    def status(self, agent: AgentState) -> AgentStatus:
+        control = self._chain.control
+        kills = control.halts.of_agent(agent.name)[:_MAX_LISTED] if control.halts.touches(agent.name) else ()
+        scopes = [agent, *(agent.sessions[name] for name in sorted(agent.tripped)[:_MAX_LISTED])]
+        return AgentStatus(
+            agent=agent.name,
+            seen=agent.clock if agent.clock > EARLIEST else None,
+            calls=agent.calls,
+            refused=agent.refused,
+            findings=agent.findings,
+            sessions=len(agent.sessions),
+            kills=[control.kills[kill.id][1] for kill in kills],
+            breakers=_describe(agent, scopes, agent.clock)[:_MAX_LISTED],
+            holds=[held.hold for held in agent.holds.values() if not held.approved],
+            guards=[
+                GuardStatus(id=name, seen=guard.seen, kills=guard.kills[-5:], in_flight=guard.in_flight)
+                for name, guard in agent.guards.items()
+            ],
+        )
+
+    def _doubtful_sessions(self, agent: AgentState) -> str:
+        names = agent.tripped | {stop.session or "" for stop in self._engine.halts.stops(agent.name)}
+        if not names:
+            return ""
+        doubtful = Bloom(min(64 + 2 * len(names), _MAX_FILTER_BYTES))
+        for name in names:
+            doubtful.add(name)
+        return doubtful.encode()
+
+
+def _describe(agent: AgentState, scopes: list[ScopeState], now: float) -> list[BreakerChange]:
+    return [breakers.describe(agent, scope, key, now) for scope in scopes for key in scope.breakers]

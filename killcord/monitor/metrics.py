@@ -1,0 +1,30 @@
+"""Prometheus metrics. No label holds anything that an agent chooses."""
+
+from typing import Final
+
+from prometheus_client import Counter, Gauge, Histogram
+
+EVENTS: Final = Counter("killcord_events", "Records read from the events topic.")
+REJECTED: Final = Counter("killcord_rejected_events", "Events that were turned away.", ["cause"])
+FINDINGS: Final = Counter("killcord_findings", "Findings published.", ["kind", "response"])
+DECISION_LATENCY: Final = Histogram(
+    "killcord_decision_latency_seconds",
+    "From the log's receipt of an event to the decision or verdict that it caused.",
+    buckets=(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60),
+)
+AGENTS: Final = Gauge("killcord_agents", "Agents with state.", ["partition"])
+ACTIVE_KILLS: Final = Gauge("killcord_active_kills", "Kills, quarantines and stops in force.", ["partition"])
+OPEN_BREAKERS: Final = Gauge("killcord_open_breakers", "Breakers that are open or half-open.", ["partition"])
+HEARTBEAT: Final = Gauge(
+    "killcord_heartbeat_timestamp_seconds", "The time up to which every event has been judged.", ["partition"]
+)
+
+for _cause in ("invalid", "identity", "partition", "capacity", "order", "fault"):
+    REJECTED.labels(_cause)  # from zero, so that the first rejection shows as an increase
+
+
+def forget_partition(partition: int) -> None:
+    """Stop reporting a partition that has moved to another worker."""
+    for gauge in (AGENTS, ACTIVE_KILLS, OPEN_BREAKERS, HEARTBEAT):
+        gauge.labels(partition)
+        gauge.remove(partition)

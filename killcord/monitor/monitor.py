@@ -1,0 +1,289 @@
+"""The monitor of one partition.
+
+Its decisions depend on nothing but the partition's records. So whoever takes over from a checkpoint, or wakes from a
+pause, publishes the very same decisions again, and publishing one twice is harmless.
+"""
+
+import logging
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache, partial
+from itertools import islice
+from typing import Final
+
+from pydantic import BaseModel
+
+from killcord.engine import AgentState, Engine
+from killcord.engine.turn import Output
+from killcord.errors import KillcordError
+from killcord.log.control import MARKER_KEY, ControlState
+from killcord.log.partitions import partition_of
+from killcord.log.protocol import Entry, Record, Topic
+from killcord.monitor import metrics, policies
+from killcord.monitor.chain import Chain
+from killcord.monitor.fleet import MAX_AGENTS, Fleet
+from killcord.monitor.guards import Greeter, note_guard
+from killcord.monitor.orders import carry_out
+from killcord.monitor.setup import MonitorSetup
+from killcord.policy import Policy
+from killcord.records.control import AnyOrder, Heartbeat, KeyChange, PolicyChange, Relay, Verdict
+from killcord.records.events import Ack, Hello
+from killcord.records.findings import Finding, Resolution
+from killcord.records.identity import Credential
+from killcord.records.keyring import Untrusted, parse_envelope
+from killcord.records.payloads import digest_of
+from killcord.records.signing import Envelope
+from killcord.records.status import DeadLetter
+from killcord.records.wire import BadEvent, parse_event
+
+FORMAT: Final = 1
+
+_STATUSES_PER_TICK: Final = 500
+_COMPLAINT_INTERVAL: Final = 600
+_log: Final = logging.getLogger("killcord")
+
+
+class Position(BaseModel):
+    """The checkpoint's first row."""
+
+    v: int = FORMAT
+    deployment: str
+    partitions: int
+    next_offset: int | None = None
+    head: str = ""
+    number: int = 0
+
+
+class Rejected(Exception):
+    def __init__(self, cause: str, reason: str, agent: str | None = None) -> None:
+        self.cause, self.reason, self.agent = cause, reason, agent
+
+
+class Monitor:
+    def __init__(self, *, partition: int, partitions: int, setup: MonitorSetup, rows: Mapping[str, bytes]) -> None:
+        self.partition, self._partitions, self._setup = partition, partitions, setup
+        position = self._check(rows.get("position"))
+        self.next_offset = position.next_offset
+        self._chain = Chain(partition, setup, rows, position.head, position.number)
+        self._fleet = Fleet(rows)
+        self._use(Policy.model_validate_json(rows["policy"]) if "policy" in rows else setup.policy)
+        self._policy_saved = "policy" in rows
+        self._credential = lru_cache(maxsize=MAX_AGENTS)(partial(Credential.issue, setup.identity_key))
+        self._stale_statuses: dict[str, None] = {}
+        self._complained: dict[str, int] = {}
+        self._version_floor = 0
+
+    def adopt(self, control: Iterable[Entry]) -> None:
+        """Learn kills, revives and keys from the control topic, when the events that led to them may be gone."""
+        history = ControlState(self._setup.trust)
+        history.read(control)
+        reports = [report for by_agent in history.enforcements.values() for report in by_agent.values()]
+        changes = [(history.keyring.open(it, vouched=True), it) for it in history.key_changes.values()]
+        for record, envelope in [*changes, *history.kills.values(), *history.revives.values(), *reports]:
+            self._chain.keep(record, envelope)
+        self._version_floor = history.policy.version if history.policy else 0
+
+    def start(self) -> list[Record]:
+        """Put the file's policy in force: at once in a new partition, and otherwise by a marker among the events."""
+        keyring, current = self._chain.control.keyring, self._chain.control.policy
+        if self._setup.signer.key_id in keyring.revoked:
+            raise KillcordError("this monitor's key has been revoked; give it the key that replaced it")
+        change = policies.change_from_file(self._setup.policy, current, time.time())
+        if change is None:
+            return []
+        if current is None:
+            return self._change_policy(change.model_copy(update={"version": self._version_floor + 1}), applied=False)
+        return [Record(Topic.EVENTS, self.partition, MARKER_KEY, self._setup.signer.sign(change).encode())]
+
+    def handle(self, entries: Sequence[Entry], now: float) -> list[Record]:
+        """Judge the partition's next records. `now` is the wall time, which only answers to guards depend on."""
+        records: list[Record] = []
+        position = self.next_offset or 0
+        for entry in entries:
+            if entry.offset < position:
+                continue
+            position = entry.offset + 1
+            try:
+                if entry.key == MARKER_KEY and entry.value.find(b'"signature"') > 0:
+                    records += self._order(entry)
+                elif produced := self._event(entry, now):
+                    records += produced
+            except Rejected as rejected:
+                records += self._reject(entry, rejected)
+            except Exception as error:
+                # A fault would strike every worker that tried this record, and so stall the partition for good.
+                _log.exception("Fault at offset %d of partition %d", entry.offset, self.partition)
+                records += self._reject(entry, Rejected("fault", f"killcord failed on it: {type(error).__name__}"))
+        if entries:
+            self.next_offset = position
+            metrics.EVENTS.inc(len(entries))
+        return records
+
+    def tick(self, caught_up_at: float | None) -> list[Record]:
+        """A heartbeat, if all that arrived before `caught_up_at` has been handled, and agents' changed statuses."""
+        chain, records = self._chain, []
+        if caught_up_at is not None:
+            beat = Heartbeat(id="", ts=caught_up_at, partition=self.partition, head=chain.head, number=chain.number)
+            records.append(chain.sign(beat))
+            metrics.HEARTBEAT.labels(self.partition).set(caught_up_at)
+        for name in list(islice(self._stale_statuses, _STATUSES_PER_TICK)):
+            records += self._status(name)
+        metrics.AGENTS.labels(self.partition).set(len(self._fleet))
+        metrics.ACTIVE_KILLS.labels(self.partition).set(len(chain.control.halts.active))
+        metrics.OPEN_BREAKERS.labels(self.partition).set(chain.open_breakers)
+        return records
+
+    def checkpoint(self) -> dict[str, bytes | None]:
+        """The rows that changed. Store them all or none, and only once every record returned so far is durable."""
+        position = Position(
+            deployment=self._setup.trust.deployment,
+            partitions=self._partitions,
+            next_offset=self.next_offset,
+            head=self._chain.head,
+            number=self._chain.number,
+        )
+        rows = self._fleet.checkpoint() | self._chain.checkpoint()
+        if not self._policy_saved:
+            rows["policy"], self._policy_saved = self.policy.model_dump_json().encode(), True
+        rows["position"] = position.model_dump_json().encode()
+        return rows
+
+    def _check(self, row: bytes | None) -> Position:
+        deployment = self._setup.trust.deployment
+        saved = (
+            Position.model_validate_json(row) if row else Position(deployment=deployment, partitions=self._partitions)
+        )
+        if saved.v > FORMAT:
+            raise KillcordError(f"the checkpoint has format {saved.v}, from a newer killcord; upgrade this monitor")
+        if saved.deployment != deployment:
+            raise KillcordError(
+                f"this log belongs to the deployment {saved.deployment}, and these keys to {deployment};"
+                " point KILLCORD_HOME at its keys, or use another log"
+            )
+        if saved.partitions != self._partitions:
+            raise KillcordError(
+                f"the events topic has {self._partitions} partitions and had {saved.partitions}, which would part"
+                " agents from their counts and kills; use a new topic prefix for a new size"
+            )
+        return saved
+
+    def _use(self, policy: Policy) -> None:
+        self.policy = policy
+        deployment, halts = self._setup.trust.deployment, self._chain.control.halts
+        self._engine = Engine(policy, halts=halts, deployment=deployment, replay=self._setup.replay)
+        self._greeter = Greeter(self._engine, self._chain)
+        self._fleet.use_engine(self._engine)
+        self._needs_proof = policy.identity == "required" and not self._setup.replay
+
+    def _event(self, entry: Entry, now: float) -> Sequence[Record]:
+        try:
+            event = parse_event(entry.value)
+        except BadEvent as error:
+            raise Rejected("invalid", str(error)) from None
+        name = event.agent
+        if self._needs_proof and not self._credential(name).proves(entry.value, entry.proof):
+            raise Rejected("identity", "it lacks the agent's credential; issue one with: killcord enroll", name)
+        agent = self._fleet.agents.get(name) or self._enter(name, entry.ts)
+        self._fleet.changed.add(name)
+        self._stale_statuses[name] = None
+        if isinstance(event, (Hello, Ack)):
+            note_guard(agent, event, entry.ts)
+            if isinstance(event, Ack):
+                return self._status(name) if event.kills else ()
+            # A hello from before an outage could grant no lease, and its guard has sent another since.
+            is_stale = now - entry.ts > max(self.policy.lease, _COMPLAINT_INTERVAL)
+            return () if is_stale else [self._chain.sign(self._greeter.welcome(agent, event, now))]
+        outputs = self._engine.step(agent, event, entry.ts)
+        if not outputs:
+            return ()
+        metrics.DECISION_LATENCY.observe(max(0.0, now - entry.ts))
+        return self._publish(outputs)
+
+    def _enter(self, name: str, received: float) -> AgentState:
+        if name not in self._fleet:
+            if (proper := partition_of(name, self._partitions)) != self.partition:
+                reason = f"it belongs on partition {proper}; key events by agent, with the murmur2 partitioner"
+                raise Rejected("partition", reason, name)
+            if not self._fleet.make_room(received):
+                raise Rejected("capacity", f"the partition already has {MAX_AGENTS:,} agents", name)
+        return self._fleet.get(name)
+
+    def _order(self, entry: Entry) -> list[Record]:
+        keyring = self._chain.control.keyring
+        try:
+            envelope = parse_envelope(entry.value)
+            order = keyring.open(envelope)
+        except Untrusted as error:
+            raise Rejected("order", str(error)) from None
+        by_monitor = keyring.keys[envelope.key].role == "monitor"
+        if not isinstance(order, AnyOrder) or (by_monitor and not isinstance(order, PolicyChange)):
+            raise Rejected("order", f"a monitor's {order.type} is not an order")
+        for_all = isinstance(order, PolicyChange | KeyChange) or getattr(order, "glob", False)
+        if not for_all and partition_of(getattr(order, "agent", ""), self._partitions) != self.partition:
+            raise Rejected("order", "its agent belongs on another partition")
+        if not self._chain.is_new(order.id):
+            return []
+        if isinstance(order, PolicyChange):
+            return self._change_policy(order, applied=not by_monitor)
+        return self._carry_out(order, envelope, entry.ts, announce=self.partition == 0 or not for_all)
+
+    def _carry_out(self, order: AnyOrder, envelope: Envelope, at: float, *, announce: bool) -> list[Record]:
+        problem, outputs = carry_out(order, self._engine, self._fleet, self._chain, at)
+        if problem is None:
+            self._chain.keep(order, envelope)
+        records = self._chain.link(Relay(id=order.id, ts=at, order=envelope, problem=problem))
+        records += self._publish(outputs if announce else ())
+        name = getattr(order, "agent", "")
+        # The status goes first, so that whoever waits for the answer then finds it up to date.
+        return [*self._status(name), *records] if name in self._fleet else records
+
+    def _change_policy(self, change: PolicyChange, *, applied: bool) -> list[Record]:
+        try:
+            policy, in_force = policies.accept(change, self._chain.control.policy, applied=applied)
+        except policies.Unacceptable as problem:
+            return self._chain.link(Relay(id=change.id, ts=change.ts, problem=str(problem)))
+        self._use(policy)
+        self._policy_saved = False
+        return self._chain.link(in_force)
+
+    def _publish(self, outputs: Sequence[Output]) -> list[Record]:
+        records = []
+        for output in outputs:
+            if isinstance(output, Finding | Resolution):
+                key, value = output.agent.encode(), output.model_dump_json().encode()
+                records.append(Record(Topic.ALERTS, self.partition, key, value))
+                if isinstance(output, Finding):
+                    metrics.FINDINGS.labels(output.kind, output.response).inc()
+            elif isinstance(output, Verdict):
+                records.append(self._chain.sign(output))
+            elif not self._setup.replay:
+                records += self._chain.link(output)
+        return records
+
+    def _status(self, name: str) -> list[Record]:
+        self._stale_statuses.pop(name, None)
+        if name not in self._fleet or self._setup.replay:
+            return []
+        status = self._greeter.status(self._fleet.get(name))
+        return [Record(Topic.STATUS, self.partition, name.encode(), status.model_dump_json().encode())]
+
+    def _reject(self, entry: Entry, rejected: Rejected) -> list[Record]:
+        """Dead-letter a record. Each cause also raises an alert now and then, since an agent is going unwatched."""
+        metrics.REJECTED.labels(rejected.cause).inc()
+        letter = DeadLetter.of(entry.value, rejected.reason, self.partition, entry.offset)
+        records = [Record(Topic.DEAD_LETTERS, self.partition, entry.key[:1024], letter.model_dump_json().encode())]
+        interval = int(entry.ts // _COMPLAINT_INTERVAL)
+        if rejected.cause != "invalid" and self._complained.get(rejected.cause) != interval:
+            self._complained[rejected.cause] = interval
+            finding = Finding(
+                id=f"f-{digest_of(self._setup.trust.deployment, self.partition, rejected.cause, interval)[:16]}",
+                agent=rejected.agent or "(unknown)",
+                ts=entry.ts,
+                rule="monitor",
+                kind="rejected",
+                response="alert",
+                message=f"a record was turned away: {rejected.reason}",
+                evidence={"partition": self.partition, "offset": entry.offset},
+            )
+            records += self._publish([finding])
+        return records

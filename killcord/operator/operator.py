@@ -1,0 +1,159 @@
+"""Signing orders and getting them to the monitor and to guards."""
+
+import secrets
+import time
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+from pydantic import ValidationError
+
+from killcord.connect import chosen_url, connect
+from killcord.errors import KillcordError, first_problem
+from killcord.home import Home, user_name
+from killcord.log.control import MARKER_KEY, ControlState, control_record, read_control
+from killcord.log.partitions import partition_of
+from killcord.log.protocol import Log, LogUnavailable, Record, Topic
+from killcord.records.control import AnyOrder, Enforcement, KeyChange, Kill, PolicyChange, PolicyInForce, Relay, Revive
+from killcord.records.keyring import Untrusted, parse_envelope
+from killcord.records.signing import Signer, Trust
+from killcord.records.status import AgentStatus
+
+_Order = TypeVar("_Order", bound=AnyOrder)
+
+
+class NoAnswer(KillcordError):
+    """The order is on the log, and the monitor has not got to it yet."""
+
+
+def connect_as_operator(url: str | None = None) -> Log:
+    """The log, with the right to read what agents may not. Kafka has its own ACLs for that."""
+    return connect(url, Home().operator_signer() if chosen_url(url).startswith("http") else None)
+
+
+def connect_to_read(url: str | None = None) -> Log:
+    """The log, for alerts and status. Only a gateway beyond loopback wants an operator's key for those."""
+    log = connect(url)
+    try:
+        log.offsets(Topic.ALERTS)
+    except LogUnavailable as error:
+        if not error.unauthorized:
+            raise
+        return connect_as_operator(url)
+    return log
+
+
+class Operator:
+    def __init__(self, log: Log, trust: Trust, signer: Signer) -> None:
+        self.log, self.trust, self.signer = log, trust, signer
+        self.name = next((key.name for key in trust.keys if key.id == signer.key_id), user_name())
+
+    @classmethod
+    def connect(cls, url: str | None = None, home: Path | str | None = None) -> Self:
+        keys = Home(home)
+        signer = keys.operator_signer()
+        return cls(connect(url, signer), keys.trust(), signer)
+
+    def order(self, kind: type[_Order], **fields: Any) -> _Order:
+        """An order from this operator, now, with a new id."""
+        prefix = "k" if kind is Kill else "o"
+        try:
+            return kind(**{"id": f"{prefix}-{secrets.token_hex(8)}", "ts": time.time(), "by": self.name, **fields})
+        except ValidationError as error:
+            raise KillcordError(first_problem(error)) from None
+
+    def kill(
+        self,
+        agent: str,
+        *,
+        reason: str,
+        glob: bool = False,
+        level: Literal["kill", "quarantine", "stop"] = "kill",
+        session: str | None = None,
+    ) -> Kill:
+        """Guards obey it at once, whether or not a monitor is running."""
+        if (level == "stop") != (session is not None) or (glob and session is not None):
+            raise KillcordError("a stop names one agent and one of its sessions, and nothing else names a session")
+        kill = self.order(Kill, agent=agent, reason=reason, glob=glob, level=level, session=session)
+        self._check_key(self.control(agent))
+        self.send(kill)
+        return kill
+
+    def revive(self, agent: str, *, kill: str, reason: str, changed: str) -> Revive:
+        """Lift the one kill, stop or quarantine with this id. `agent` is as the kill names it."""
+        if not reason.strip() or not changed.strip():
+            raise KillcordError("a revive must say why, and what was changed")
+        control = self.control(agent)
+        self._check_key(control)
+        if kill not in control.kills:
+            self._recover_erased_kills(agent, control)
+        if kill in control.revives:
+            raise KillcordError(f"{kill} was already lifted by {control.revives[kill][0].by}; see: killcord status")
+        lifted = control.halts.active.get(kill)
+        if lifted is None:
+            current = ", ".join(it.id for it in control.halts.of_agent(agent))
+            raise KillcordError(f"{agent} has no kill {kill}; " + (f"it has {current}" if current else "it is running"))
+        if lifted.agent != agent:
+            raise KillcordError(f"{kill} is a kill of {lifted.agent!r}; name that to lift it")
+        revive = self.order(Revive, agent=agent, glob=lifted.glob, kill=kill, reason=reason, changed=changed)
+        self.send(revive)
+        return revive
+
+    def control(self, agent: str) -> ControlState:
+        """What is in force on an agent's partition."""
+        return next(iter(read_control(self.log, self.trust, agent).values()))
+
+    def send(self, order: AnyOrder, *, partitions: Iterable[int] | None = None) -> None:
+        """The marker goes first, so that the monitor has met an order before any event that follows from it."""
+        envelope, targets = self.signer.sign(order), list(partitions or self._partitions_of(order))
+        self.log.append([Record(Topic.EVENTS, partition, MARKER_KEY, envelope.encode()) for partition in targets])
+        if isinstance(order, Kill | Revive | Enforcement):
+            self.log.append([control_record(partition, order, envelope) for partition in targets])
+
+    def send_and_wait(self, order: AnyOrder, *, partitions: Iterable[int] | None = None, timeout: float = 30) -> None:
+        """Send an order, and return once the monitor has accepted it. Raises with its reason if it does not."""
+        ends = self.log.offsets(Topic.CONTROL)
+        waiting = {partition: ends[partition] for partition in partitions or self._partitions_of(order)}
+        control = self.control(getattr(order, "agent", ""))
+        self._check_key(control)
+        self.send(order, partitions=waiting)
+        deadline = time.monotonic() + timeout
+        with closing(self.log.follow(Topic.CONTROL, dict(waiting))) as batches:
+            while waiting:
+                if time.monotonic() > deadline:
+                    raise NoAnswer(f"no monitor answered in {timeout:g} s; it will get to {order.id} when it is back")
+                for entry in next(batches):
+                    if entry.key.startswith((b"relay/", b"policy")) and _is_answer(entry.value, order, control):
+                        waiting.pop(entry.partition, None)
+
+    def _partitions_of(self, order: AnyOrder) -> Iterable[int]:
+        count = self.log.partitions()
+        if isinstance(order, PolicyChange | KeyChange) or (isinstance(order, Kill | Revive) and order.glob):
+            return range(count)
+        return [partition_of(order.agent, count)]
+
+    def _check_key(self, control: ControlState) -> None:
+        """Guards and the monitor would drop the order without a word, and the operator would think it done."""
+        key = control.keyring.keys.get(self.signer.key_id)
+        if key is None or key.id in control.keyring.revoked or key.role == "monitor":
+            raise KillcordError(f"this deployment does not accept orders from the key {self.signer.key_id}")
+
+    def _recover_erased_kills(self, agent: str, control: ControlState) -> None:
+        for entry in self.log.read(Topic.STATUS, {partition_of(agent, self.log.partitions()): 0}):
+            if entry.key == agent.encode():
+                with suppress(ValidationError, Untrusted):
+                    for envelope in AgentStatus.model_validate_json(entry.value).kills:
+                        control.admit(envelope, vouched=True)
+
+
+def _is_answer(raw: bytes, order: AnyOrder, control: ControlState) -> bool:
+    try:
+        answer = control.keyring.open(parse_envelope(raw))
+    except Untrusted:
+        return False
+    if not isinstance(answer, Relay | PolicyInForce) or answer.id != order.id:
+        return False
+    if isinstance(answer, Relay) and answer.problem:
+        raise KillcordError(f"the monitor refused: {answer.problem}")
+    return True
