@@ -1,23 +1,60 @@
 """A tool that keeps failing."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
+from functools import cached_property
+from typing import Annotated, Final, TypeVar
 
 from pydantic import Field
 
-from killcord.records.events import Outcome
+from killcord.detectors.noise import CallPrinter, checksum, text_of, without_noise
+from killcord.records.events import Call, Outcome
 from killcord.records.findings import Response
+from killcord.records.payloads import shorten
 from killcord.rule import Attempt, Hit, Rule, Scope
+
+MAX_TOOLS: Final = 16
+_MAX_ERRORS: Final = 4
+"""For each tool."""
+_MAX_BETWEEN: Final = 4
+"""An error is forgotten when more calls than this succeed before it comes back."""
+
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
+
+@dataclass(slots=True)
+class Trouble:
+    """One tool's recent failures."""
+
+    streak: int = 0
+    errors: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """By checksum, the latest last: how often each came, and the state's `successes` when it last did."""
+    call: int | None = None
+    """The fingerprint of the call that failed last."""
+    batch: str | None = None
+    at: float = 0.0
+    successes: int = 0
+    reported: bool = False
 
 
 @dataclass(slots=True)
 class FailuresState:
-    streaks: dict[str, int] = field(default_factory=dict)
+    tools: dict[str, Trouble] = field(default_factory=dict)
+    successes: int = 0
 
 
 @dataclass(kw_only=True)
 class Failures(Rule[FailuresState]):
-    """Object when a tool has failed `times` in a row."""
+    """Object when a tool has failed `times` in a row, or has given the same error `same_error` times in close order.
+
+    An attempt counts only if it could have learnt from the last failure, so calls that ran together count once:
+
+    >>> rule = Failures(times=2)
+    >>> state, error = rule.new_state(), Outcome(agent="a", outcome="error", result="503")
+    >>> hits = [rule.on_outcome(state, error, Attempt("fetch", 1, 0, batch), 0) for batch in "aaab"]
+    >>> [hit and hit.message for hit in hits]
+    [None, None, None, 'fetch failed 2 times in a row']
+    """
 
     kind = "failures"
     state_type = FailuresState
@@ -25,18 +62,71 @@ class Failures(Rule[FailuresState]):
 
     then: Response = "open"
     scope: Scope = "session"
-    times: Annotated[int, Field(ge=1, le=1000, strict=True)] = 5
+    times: Annotated[int, Field(ge=1, le=10_000, strict=True)] = 5
+    same_error: Annotated[int, Field(ge=2, le=10_000, strict=True)] | None = None
+    """By default, two more than `times`."""
+
+    def __post_init__(self) -> None:
+        if self.then in ("refuse", "hold"):
+            raise ValueError(f"a call has already run when it fails, so it is too late to {self.then} it; use open")
+
+    @cached_property
+    def _printer(self) -> CallPrinter:
+        return CallPrinter()
+
+    def on_call(self, state: FailuresState, call: Call, attempt: Attempt, now: float) -> Hit | None:
+        if call.tool in state.tools and call.args is not None:
+            attempt.notes[self.name] = self._printer.fingerprint(call.tool, call.args)
+        return None
 
     def on_outcome(self, state: FailuresState, outcome: Outcome, attempt: Attempt, now: float) -> Hit | None:
-        if outcome.outcome == "ok":
-            state.streaks.pop(attempt.tool, None)
-        if outcome.outcome != "error":
-            return None
-        count = state.streaks[attempt.tool] = state.streaks.get(attempt.tool, 0) + 1
-        if count < self.times:
-            return None
-        message = f"{attempt.tool} failed {count} times in a row"
-        return Hit(message, fresh=count == self.times, paths=(attempt.tool,), blameless=True)
+        if outcome.outcome == "error":
+            return self._count_failure(state, outcome, attempt, now)
+        if outcome.outcome == "ok" and state.tools:
+            state.successes += 1
+            if (trouble := state.tools.get(attempt.tool)) is not None:
+                retry_worked = trouble.call is not None and trouble.call == attempt.notes.get(self.name)
+                trouble.streak = 0
+                if retry_worked or state.successes - trouble.successes > _MAX_BETWEEN:
+                    del state.tools[attempt.tool]
+        return None
+
+    def on_probe(self, state: FailuresState, paths: tuple[str, ...]) -> None:
+        for tool in paths:
+            state.tools.pop(tool, None)
 
     def on_revive(self, state: FailuresState, *, caused: bool) -> None:
-        state.streaks.clear()
+        state.tools.clear()
+
+    def _count_failure(self, state: FailuresState, outcome: Outcome, attempt: Attempt, now: float) -> Hit | None:
+        trouble = state.tools.pop(attempt.tool, None) or Trouble()
+        _put_last(state.tools, attempt.tool, trouble, MAX_TOOLS)
+        if attempt.ts < trouble.at or (attempt.batch is not None and attempt.batch == trouble.batch):
+            return None
+        text = text_of(outcome.result)
+        error = checksum(without_noise(text) or outcome.result_digest or "")
+        # Work that succeeded in between, and then another error: that is how a failing test gets fixed.
+        moved_on = state.successes != trouble.successes and error not in trouble.errors
+        trouble.streak = 1 if moved_on else trouble.streak + 1
+        count, successes = trouble.errors.pop(error, (0, 0))
+        count = count + 1 if text.strip() and state.successes - successes <= _MAX_BETWEEN else 1
+        _put_last(trouble.errors, error, (count, state.successes), _MAX_ERRORS)
+        trouble.call, trouble.batch = attempt.notes.get(self.name), attempt.batch
+        trouble.at, trouble.successes = now, state.successes
+
+        if trouble.streak >= self.times:
+            message = f"{attempt.tool} failed {trouble.streak} time{'s in a row' * (trouble.streak > 1)}"
+        elif count >= (self.same_error or self.times + 2):
+            message = f"{attempt.tool} gave the same error {count} times"
+        else:
+            trouble.reported = trouble.reported and count > 1
+            return None
+        fresh, trouble.reported = not trouble.reported, True
+        evidence = {"in_a_row": trouble.streak, "same_error": count, "error": shorten(text, 200)}
+        return Hit(message, evidence, fresh=fresh, paths=(attempt.tool,), blameless=True)
+
+
+def _put_last(items: dict[_Key, _Value], key: _Key, value: _Value, most: int) -> None:
+    items[key] = value
+    if len(items) > most:
+        del items[next(iter(items))]

@@ -1,59 +1,213 @@
 """Loops: the same calls again, with nothing new coming back."""
 
-from dataclasses import dataclass
-from typing import Annotated
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Annotated, Final
 
 from pydantic import Field
 
-from killcord.records.events import Call, Outcome
+from killcord.detectors.history import History
+from killcord.detectors.noise import CallPrinter, checksum, text_of, without_noise
+from killcord.records.events import Call, Message, Outcome
 from killcord.records.findings import Response
-from killcord.records.payloads import digest_of
-from killcord.rule import Attempt, Hit, Rule, Scope
+from killcord.records.payloads import leaves, values_named
+from killcord.records.times import Duration, format_duration
+from killcord.rule import Attempt, Globs, Hit, Rule, Scope, matcher
+
+MAX_SESSIONS: Final = 64
+"""How many histories a rule that spans sessions keeps for an agent."""
 
 
 @dataclass(slots=True)
 class RepeatState:
-    call: str = ""
-    result: str = ""
-    count: int = 0
+    histories: dict[str, History] = field(default_factory=dict)
+    """By session, least recently used first. A rule whose scope is the session has one, with no name."""
+    latest_root: str = ""
+    """The session without a parent that last made a call. A restart carries on from it."""
 
 
 @dataclass(kw_only=True)
 class Repeat(Rule[RepeatState]):
-    """Object to the `times`-th identical call in a row."""
+    """Object to a call that is made for the `times`-th time since anything new happened.
+
+    Two calls that alternate are a loop, and a poll whose answer moves is not:
+
+    >>> def trips_at(steps):
+    ...     rule = Repeat(times=3)
+    ...     state = rule.new_state()
+    ...     for number, (tool, result) in enumerate(steps, 1):
+    ...         attempt = Attempt(tool, number, ts=0)
+    ...         if hit := rule.on_call(state, Call(agent="a", tool=tool, args={}), attempt, 0):
+    ...             return number, hit.message
+    ...         rule.on_outcome(state, Outcome(agent="a", result=result), attempt, 0)
+    >>> trips_at([("read", "port = 80"), ("grep", "no match")] * 9)
+    (6, '3 identical calls of grep with nothing new, in a cycle of 2 different calls')
+    >>> trips_at([("status", f"{done} of 9 done") for done in range(9)])
+    """
 
     kind = "repeat"
     state_type = RepeatState
     local = True
+    shaped_by = ("ignore", "keep")
 
     then: Response = "open"
     scope: Scope = "session"
-    times: Annotated[int, Field(ge=2, le=1000, strict=True)] = 5
+    times: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 5
+    stretch: Annotated[int, Field(ge=2, le=100_000, strict=True)] | None = None
+    """How many calls in a row may be old ones that bring nothing new. By default, ten for each of `times`."""
+    old_calls: Annotated[int, Field(ge=2, le=100_000, strict=True)] | None = None
+    """How many calls in a row may be old ones even if their results change. By default, any number."""
+    history: Annotated[int, Field(ge=1, le=10_000, strict=True)] = 72
+    """How many different calls are remembered, which is the longest cycle that can be seen."""
+    within: Duration = 1800
+    """After a pause this long, counting starts again: a check on a schedule is no loop."""
+    ignore: Globs = ()
+    """Arguments that are noise, besides those known by their names."""
+    keep: Globs = ()
+    """Arguments that are never noise."""
+    waiting: Globs = ()
+    """Tools that wait for something. They are bounded by `patience` and not counted."""
+    waiting_args: dict[str, Globs] = field(default_factory=dict)
+    """Argument values that make any call a wait, such as a command that sleeps."""
+    waiting_gap: Duration | None = None
+    """A call that comes at least this long after the last is a wait."""
+    patience: Duration = 3600
     across_sessions: bool = False
 
     def __post_init__(self) -> None:
-        if self.across_sessions:
-            self.scope = "agent"
+        if self.across_sessions or self.scope == "agent":
+            self.across_sessions, self.scope = True, "agent"
+
+    @property
+    def memory(self) -> float:
+        return self.within
+
+    @cached_property
+    def _printer(self) -> CallPrinter:
+        return CallPrinter(self.ignore, self.keep)
+
+    @cached_property
+    def _longest_stretch(self) -> int:
+        return self.stretch or 10 * self.times
+
+    @cached_property
+    def _is_waiting_tool(self) -> Callable[[str], object]:
+        return matcher(self.waiting)
+
+    @cached_property
+    def _waiting_patterns(self) -> dict[str, Callable[[str], object]]:
+        return {name: matcher(globs) for name, globs in self.waiting_args.items()}
 
     def on_call(self, state: RepeatState, call: Call, attempt: Attempt, now: float) -> Hit | None:
+        history = self._history(state, call)
+        pause = now - history.seen
+        if pause > 0:
+            history.seen = now
         if call.args is None:
+            history.start_afresh()  # it may have been anything
             return None
-        path = attempt.notes[self.name] = self.path_of(call)
-        if path != state.call or state.count + 1 < self.times:
+        if pause > self.within and (history.waiting_since is None or pause > self.patience):
+            history.start_afresh()
+        fingerprint = attempt.notes[self.name] = self._printer.fingerprint(call.tool, call.args)
+        count = history.add_call(fingerprint, self.history)
+        if not history.stale:
             return None
-        return Hit(f"{state.count + 1} identical calls of {call.tool}", fresh=state.count + 1 == self.times)
+        if self._waits(call, pause):
+            return self._judge_wait(history, call, now)
+        if count >= self.times:
+            return _hit(history, f"{count} identical calls of {call.tool} with nothing new", history.stretch, times=2)
+        if history.stale >= self._longest_stretch:
+            return _hit(history, f"{history.stale} repeated calls in a row with nothing new", history.stretch)
+        if self.old_calls and history.old_calls >= self.old_calls:
+            return _hit(history, f"{history.old_calls} calls in a row had all been made before", history.last_new)
+        return None
+
+    def on_refused(self, state: RepeatState, call: Call, attempt: Attempt) -> None:
+        if (fingerprint := attempt.notes.get(self.name)) is not None:
+            self._history(state, call).take_back(fingerprint)
 
     def on_outcome(self, state: RepeatState, outcome: Outcome, attempt: Attempt, now: float) -> Hit | None:
-        path, result = attempt.notes.get(self.name, ""), digest_of(outcome.result)
-        state.count = state.count + 1 if (path, result) == (state.call, state.result) else 1
-        state.call, state.result = path, result
+        fingerprint = attempt.notes.get(self.name)
+        history = state.histories.get(outcome.session or "" if self.across_sessions else "")
+        if fingerprint is None or history is None:
+            return None
+        history.add_result(fingerprint, text_of(outcome.result), outcome.result_digest)
+        if outcome.outcome == "error":
+            history.failed = True
+        return None
+
+    def on_message(self, state: RepeatState, message: Message, now: float) -> Hit | None:
+        """A user who says something new may well want an old call again. A harness that repeats "go on" is no news."""
+        if message.role == "user":
+            history, said = self._history(state, message), checksum(without_noise(message.text))
+            if said not in history.calls:
+                history.add_call(said, self.history)
+                history.take_back(said)
         return None
 
     def path_of(self, call: Call) -> str:
-        return f"{call.tool}#{digest_of(call.args)[:12]}"
+        return "unrecorded" if call.args is None else _path(self._printer.fingerprint(call.tool, call.args))
 
     def on_probe(self, state: RepeatState, paths: tuple[str, ...]) -> None:
-        state.count = 0
+        blocked = set(paths)
+        for history in state.histories.values():
+            if not blocked.isdisjoint(map(_path, history.made_since(history.last_new, times=0))):
+                history.start_afresh()
 
     def on_revive(self, state: RepeatState, *, caused: bool) -> None:
-        state.count = 0
+        state.histories.clear()
+
+    def _history(self, state: RepeatState, event: Call | Message) -> History:
+        histories = state.histories
+        if not self.across_sessions:
+            return histories.get("") or histories.setdefault("", History())
+        name = event.session or ""
+        history = histories.pop(name, None)
+        if history is None:
+            # Each gets a copy, so a loop is followed down a line of sessions and siblings are never pooled.
+            before = histories.get(state.latest_root if event.parent is None else event.parent)
+            history = before.fork() if before else History()
+            history.is_root = event.parent is None
+            if len(histories) >= MAX_SESSIONS:
+                del histories[next(iter(histories))]
+        histories[name] = history
+        if history.is_root:
+            state.latest_root = name
+        return history
+
+    def _waits(self, call: Call, pause: float) -> bool:
+        if self._is_waiting_tool(call.tool) or (self.waiting_gap is not None and pause >= self.waiting_gap):
+            return True
+        return any(
+            matches(text)
+            for name, matches in self._waiting_patterns.items()
+            for text in leaves(list(values_named(call.args, name)))
+        )
+
+    def _judge_wait(self, history: History, call: Call, now: float) -> Hit | None:
+        """Until patience runs out, a wait excuses itself and the checks that are made between waits."""
+        since = now if history.waiting_since is None else history.waiting_since
+        if now - since > self.patience:
+            waited, patience = format_duration(now - since), format_duration(self.patience)
+            message = f"{call.tool} has waited {waited} with nothing new, and patience is {patience}"
+            return _hit(history, message, history.stretch)
+        history.excuse_wait(since)
+        return None
+
+
+def _hit(history: History, message: str, since: int, times: int = 1) -> Hit:
+    """The loop is the calls that were made that many `times` from the stretch `since` on."""
+    loop = history.made_since(since, times)
+    fresh, history.reported = history.reported < since, history.stretch
+    return Hit(
+        message + (f", in a cycle of {len(loop)} different calls" if len(loop) > 1 else ""),
+        {"different_calls": len(loop), "stale_calls": history.stale},
+        fresh=fresh,
+        paths=tuple(map(_path, loop)),
+        blameless=history.failed,
+    )
+
+
+def _path(fingerprint: int) -> str:
+    return f"call:{fingerprint:08x}"

@@ -1,23 +1,37 @@
-"""A cap on sub-agents."""
+"""A cap on how deep sub-agents nest and how many there are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from pydantic import Field
 
 from killcord.records.events import Call
 from killcord.records.findings import Response
+from killcord.records.times import Duration, format_duration
 from killcord.rule import Attempt, Hit, Rule
 
 
 @dataclass(slots=True)
 class SpawnState:
-    pass
+    active: dict[str, float] = field(default_factory=dict)
+    """When each admitted sub-agent last made a call, the longest ago first."""
+    exceeded: bool = False
 
 
 @dataclass(kw_only=True)
 class Spawn(Rule[SpawnState]):
-    """Object to the calls of a sub-agent that has more than `depth` ancestors."""
+    """Object to the calls of a sub-agent that has more than `depth` ancestors, or that finds `count` others active.
+
+    A sub-agent is active until it has made no call for `per`. Those that were admitted carry on:
+
+    >>> rule = Spawn(count=2, per=60)
+    >>> state = rule.new_state()
+    >>> def allows(session, now):
+    ...     call = Call(agent="a", session=session, parent="main", tool="read")
+    ...     return rule.on_call(state, call, Attempt("read", 1, now, depth=1), now) is None
+    >>> allows("x", 0), allows("y", 1), allows("z", 2), allows("x", 3), allows("z", 61)
+    (True, True, False, True, True)
+    """
 
     kind = "spawn"
     state_type = SpawnState
@@ -25,8 +39,44 @@ class Spawn(Rule[SpawnState]):
 
     then: Response = "stop"
     depth: Annotated[int, Field(ge=0, le=1000, strict=True)] = 3
+    count: Annotated[int, Field(ge=0, le=10_000, strict=True)] = 50
+    per: Duration = 600
+
+    def __post_init__(self) -> None:
+        if self.scope != "agent":
+            raise ValueError("sub-agents are counted across all of an agent's sessions; leave out scope")
+
+    @property
+    def memory(self) -> float:
+        return self.per
 
     def on_call(self, state: SpawnState, call: Call, attempt: Attempt, now: float) -> Hit | None:
-        if attempt.depth <= self.depth:
+        if not attempt.depth:
             return None
-        return Hit(f"a sub-agent is {attempt.depth} deep, and the limit is {self.depth}", fresh=attempt.first)
+        if attempt.depth > self.depth:
+            message = f"a sub-agent is {attempt.depth} deep, and the limit is {self.depth}"
+            return _hit(state, message, depth=attempt.depth, max=self.depth)
+        active, session = state.active, call.session or ""
+        last_call = active.pop(session, None)
+        if last_call is None:
+            while active and active[oldest := next(iter(active))] <= now - self.per:
+                del active[oldest]
+            if len(active) >= self.count:
+                message = f"{len(active) + 1} sub-agents in {format_duration(self.per)}, and the limit is {self.count}"
+                return _hit(state, message, count=len(active) + 1, max=self.count)
+            state.exceeded = False
+        active[session] = max(now, last_call or now)
+        return None
+
+    def path_of(self, call: Call) -> str:
+        return f"session:{call.session or ''}"
+
+    def on_revive(self, state: SpawnState, *, caused: bool) -> None:
+        if caused or state.exceeded:
+            state.active.clear()
+            state.exceeded = False
+
+
+def _hit(state: SpawnState, message: str, **evidence: int) -> Hit:
+    fresh, state.exceeded = not state.exceeded, True
+    return Hit(message, evidence, fresh=fresh)
