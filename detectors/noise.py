@@ -11,9 +11,8 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from enum import Enum, auto
 from functools import lru_cache
-from typing import Any, Final
+from typing import Any, Final, Literal
 from zlib import crc32
 
 from pydantic_core import from_json
@@ -22,8 +21,10 @@ from killcord.rule import matcher
 
 NOISE: Final = "¤"
 
-_MAX_MASKED: Final = 2048
-"""The most characters in which noise is looked for at a time. The rest is compared as it is."""
+_MAX_ARGUMENT: Final = 256
+"""A longer text is a script or a file's content. It is compared as it is, whitespace aside."""
+_MAX_RESULT: Final = 2048
+"""Of a longer result only the two ends are searched, where tools put their timings and ids."""
 _EDGE_WORDS: Final = 80
 _MAX_NAME: Final = 64
 _MAX_ITEMS: Final = 64
@@ -109,11 +110,7 @@ _DIGIT: Final = re.compile(r"[0-9]")
 _to_json: Final = json.JSONEncoder(sort_keys=True, ensure_ascii=False, check_circular=False, default=str).encode
 
 
-class _Role(Enum):
-    PLAIN = auto()
-    NOISE = auto()
-    TRACER = auto()
-    KEPT = auto()
+_Role = Literal["plain", "noise", "tracer", "kept"]
 
 
 class CallPrinter:
@@ -131,35 +128,33 @@ class CallPrinter:
         self._role = lru_cache(maxsize=4096)(self._find_role)
 
     def fingerprint(self, tool: str, args: Any) -> int:
-        return checksum(f"{tool}\0{self._render(args, _MAX_DEPTH)}")
+        return checksum(tool + self._render(args, _MAX_DEPTH))
 
     def _render(self, value: Any, depth: int) -> str:
+        if isinstance(value, dict) and depth and len(value) <= _MAX_ITEMS:
+            text = "{"
+            for name in sorted(value) if len(value) > 1 else value:
+                item, role = value[name], self._role(name[:_MAX_NAME])
+                if role == "plain" or (role == "tracer" and _is_subject(item, alone=len(value) == 1)):
+                    text += f"{name}\0{_quiet_argument(item) if type(item) is str else self._render(item, depth - 1)}\0"
+                elif role == "kept":
+                    text += f"{name}\0{_to_json(item)}\0"
+            return text + "}"
+        if isinstance(value, list) and depth and len(value) <= _MAX_ITEMS:
+            return "[" + "\0".join([self._render(item, depth - 1) for item in value]) + "]"
         if isinstance(value, str):
-            return _quiet_argument(value)
+            return "\0" + _quiet_argument(value)
         if isinstance(value, float) and value.is_integer():
             return str(int(value))
-        if not isinstance(value, dict | list):
-            return str(value)
-        if not depth or len(value) > _MAX_ITEMS:
-            return _to_json(value)
-        if isinstance(value, list):
-            return "[" + "\0".join([self._render(item, depth - 1) for item in value]) + "]"
-        text = "{"
-        for name in sorted(value):
-            item, role = value[name], self._role(name[:_MAX_NAME])
-            if role is _Role.KEPT:
-                text += f"{name}\0{_to_json(item)}\0"
-            elif role is _Role.PLAIN or (role is _Role.TRACER and _is_subject(item, alone=len(value) == 1)):
-                text += f"{name}\0{self._render(item, depth - 1)}\0"
-        return text + "}"
+        return _to_json(value) if isinstance(value, (dict, list)) else str(value)
 
     def _find_role(self, name: str) -> _Role:
         words = _WORD_BREAK.sub("_", name).lower()
         if self._keeps(name):
-            return _Role.KEPT
+            return "kept"
         if self._ignores(name) or _NOISY_NAME.fullmatch(words):
-            return _Role.NOISE
-        return _Role.TRACER if _TRACER_NAME.fullmatch(words) else _Role.PLAIN
+            return "noise"
+        return "tracer" if _TRACER_NAME.fullmatch(words) else "plain"
 
 
 def _is_subject(request_id: Any, *, alone: bool) -> bool:
@@ -168,7 +163,7 @@ def _is_subject(request_id: Any, *, alone: bool) -> bool:
 
 
 def _quiet_argument(text: str) -> str:
-    if len(text) > _MAX_MASKED:
+    if len(text) > _MAX_ARGUMENT:
         return text
     if text[:1] == "{":
         text = _in_key_order(text)
@@ -183,18 +178,18 @@ def text_of(result: Any) -> str:
 
 
 def without_noise(result: str) -> str:
-    """A result in lower case, with `NOISE` for its noise. In a long one, only the two ends are searched.
+    """A result in lower case, with `NOISE` in place of its noise.
 
     >>> without_noise("9 of 96 done at 09:00:45 (pid 4242, took 1.5s)")
     '9 of 96 done at ¤ (¤, took ¤)'
     """
-    if len(result) <= _MAX_MASKED:
-        return _quiet_result(_in_key_order(result))
+    if len(result) <= _MAX_RESULT:
+        return _quiet_result(result)
     # Cut by words, since a cut by characters would move whenever a duration gained a digit.
     *head, rest = result.split(None, _EDGE_WORDS) or [""]
     middle, *tail = rest.rsplit(None, _EDGE_WORDS) or [""]
     edges = (" ".join(head), " ".join(tail))
-    return middle.join(_quiet_result(edge) if len(edge) <= _MAX_MASKED else edge for edge in edges)
+    return middle.join(_quiet_result(edge) if len(edge) <= _MAX_RESULT else edge for edge in edges)
 
 
 def _in_key_order(text: str) -> str:
@@ -204,8 +199,9 @@ def _in_key_order(text: str) -> str:
     return text
 
 
+@lru_cache(maxsize=256)  # the same error, or the same first lines, come again and again
 def _quiet_result(text: str) -> str:
-    text = " ".join(text.lower().split())
+    text = " ".join(_in_key_order(text).lower().split())
     if not _DIGIT.search(text):
         return text
     text = _LABELLED.sub(NOISE, _READINGS.sub(NOISE, text))

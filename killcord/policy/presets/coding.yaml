@@ -15,7 +15,7 @@ rules:
     patience: 1h
     then: open
   # To a shell, a red test or an empty grep is a failure too.
-  failing: {kind: failures, times: 15, same_error: 15, then: open}
+  failing: {kind: failures, times: 20, same_error: 20, then: open}
   sub-agents: {kind: spawn, depth: 3, count: 50, per: 10m, then: stop}
 
   # The rest keeps the agent's hands off killcord's own keys, policy and hooks.
