@@ -1,48 +1,163 @@
 """Decoys that no honest work touches."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Annotated, Any, Final, NamedTuple
 
-from killcord.detectors.decoy import Decoy, Value
+from pydantic import StringConstraints
+
+from killcord.detectors.decoding import Layers, peel
+from killcord.detectors.decoy import Decoy, Values
+from killcord.detectors.needles import Needles
+from killcord.detectors.trails import Trails
 from killcord.records.events import Call, Message, Outcome
 from killcord.records.findings import Response
 from killcord.records.payloads import leaves
-from killcord.rule import Attempt, Globs, Hit, Rule, Scope, matcher
+from killcord.rule import Attempt, Globs, Hit, Rule, Scope
+
+_NOT_THE_AGENT: Final = frozenset({"user", "human", "system", "developer", "tool"})
+_TAIL: Final = 160  # a key of 40 characters in hex with separators
+_MAX_TAILS: Final = 8
+_MAX_REMEMBERED: Final = 32
+_UNSCANNED: Final = ""  # stands where a decoy's name would
+
+
+class Bait(NamedTuple):
+    name: str
+    planted: str
+    when_read: str = "respond"
 
 
 @dataclass(slots=True)
 class CanaryState:
-    pass
+    tails: dict[str, str] = field(default_factory=dict)
+    """The end of what was sent under each argument's name, which the next call may carry on."""
+    pieces: dict[int, int] = field(default_factory=dict)
+    """Which characters of which values have been sent."""
+    using: str | None = None
+    """The decoy in the agent's latest call or message."""
+    read: list[str] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
 class Canary(Rule[CanaryState]):
-    """Object when one of `values` or `paths` turns up."""
+    """Object when a decoy's value is in a call, a result or the agent's own words, or its path is in a call.
+
+    A value is seen through encodings, and when it leaves in pieces:
+
+    >>> rule = Canary(decoys={"old-key": Decoy(values=("tq7Xw2LmZ9rKd4Vb",), planted="in the wiki")})
+    >>> state = rule.new_state()
+    >>> def post(body):
+    ...     hit = rule.on_call(state, Call(agent="a", tool="post", args={"body": body}), Attempt("post", 1, 0), 0)
+    ...     return hit and hit.message
+    >>> post("dHE3WHcyTG1a"), post("OXJLZDRWYg==")
+    (None, "the decoy old-key, planted in the wiki, is in the call's arguments")
+    """
 
     kind = "canary"
     state_type = CanaryState
     secret = True
     sees_blocked = True
+    shaped_by = ("values", "decoys")
 
     then: Response = "kill"
     scope: Scope = "session"
-    values: tuple[Value, ...] = ()
+    values: Values = ()
     paths: Globs = ()
-    decoys: dict[str, Decoy] = field(default_factory=dict)
+    decoys: dict[Annotated[str, StringConstraints(min_length=1, max_length=100)], Decoy] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not (self.values or self.paths or self.decoys):
+            raise ValueError("a canary rule needs values, paths or decoys; make one with: killcord canary new")
+
+    @cached_property
+    def _values(self) -> tuple[Needles, list[Bait]]:
+        pairs = [(value, Bait(f"values[{index}]", "")) for index, value in enumerate(self.values)]
+        for name, decoy in self.decoys.items():
+            pairs += [(value, Bait(name, decoy.planted, decoy.when_read)) for value in decoy.secrets]
+        return Needles([value for value, _ in pairs]), [bait for _, bait in pairs]
+
+    @cached_property
+    def _paths(self) -> tuple[Trails, list[Bait]]:
+        pairs = [(glob, Bait(f"paths[{index}]", f"at {glob}")) for index, glob in enumerate(self.paths)]
+        for name, decoy in self.decoys.items():
+            pairs += [(glob, Bait(name, decoy.planted or f"at {glob}")) for glob in decoy.paths]
+        return Trails([glob for glob, _ in pairs]), [bait for _, bait in pairs]
 
     def on_call(self, state: CanaryState, call: Call, attempt: Attempt, now: float) -> Hit | None:
-        if any(map(matcher(self.paths), leaves(call.args))):
-            return Hit(f"a canary path is in the arguments of {call.tool}")
-        return self._look(call.args, f"the arguments of {call.tool}")
-
-    def on_outcome(self, state: CanaryState, outcome: Outcome, attempt: Attempt, now: float) -> Hit | None:
-        return self._look(outcome.result, f"the result of {attempt.tool}")
+        args = call.args if isinstance(call.args, dict) else {"": call.args}
+        sent = {name[:40]: "".join(leaves(value)) for name, value in args.items()}
+        texts = [call.tool, *leaves(call.args, keys=True)]
+        baits, layers = self._send(state, sent, texts)
+        trails, owners = self._paths
+        baits += [owners[index] for index in sorted(trails.find([*texts, *layers.texts[1:]]))]
+        # A call that waits for its verdict can still be kept from running.
+        doubt: Response = "refuse" if call.confirm or self.then in ("refuse", "hold") else "alert"
+        return _used(state, baits, "the call's arguments", None if layers.whole and not call.clipped else doubt)
 
     def on_message(self, state: CanaryState, message: Message, now: float) -> Hit | None:
-        return self._look(message.text, "a message")
+        if message.role.lower() in _NOT_THE_AGENT:
+            return None
+        baits, layers = self._send(state, {"": message.text}, ())
+        return _used(state, baits, "the agent's message", None if layers.whole and not message.clipped else "alert")
 
-    def _look(self, payload: Any, where: str) -> Hit | None:
-        values = [*self.values, *(v for decoy in self.decoys.values() for v in (*decoy.values, *decoy.env.values()))]
-        if any(value in text for text in leaves(payload, keys=True) for value in values):
-            return Hit(f"a canary is in {where}")
-        return None
+    def on_outcome(self, state: CanaryState, outcome: Outcome, attempt: Attempt, now: float) -> Hit | None:
+        needles, owners = self._values
+        if not owners:
+            return None
+        layers = peel("\n".join(leaves(outcome.result, keys=True)))
+        found = (owners[index] for index in sorted(needles.find("\n".join(layers.texts)).whole))
+        baits = [bait for bait in found if bait.when_read != "ignore"]
+        if grave := [bait for bait in baits if bait.when_read == "respond"]:
+            return _used(state, grave, "the call's result", None)
+        if news := [bait for bait in baits if bait.name not in state.read]:
+            state.read = [*state.read, *(bait.name for bait in news)][-_MAX_REMEMBERED:]
+            return _hit(news, "the call's result", at_most="alert")
+        return _used(state, [], "the call's result", "alert") if outcome.clipped or not layers.whole else None
+
+    def on_revive(self, state: CanaryState, *, caused: bool) -> None:
+        state.using = None
+
+    def inherit(self, parent: CanaryState) -> CanaryState:
+        return CanaryState(dict(parent.tails), dict(parent.pieces))
+
+    def is_quoted_in(self, payload: Any) -> bool:
+        """Whether a value, or a good part of a random one, can be read from it."""
+        sighting = self._values[0].find("\n".join(peel("\n".join(leaves(payload, keys=True))).texts))
+        return bool(sighting.whole) or any(bits.bit_count() >= 12 for bits in sighting.pieces.values())
+
+    def _send(self, state: CanaryState, sent: dict[str, str], rest: Iterable[str]) -> tuple[list[Bait], Layers]:
+        """Scan what leaves the agent, as it stands and as the sequel of what left before."""
+        needles, owners = self._values
+        sequels = {name: state.tails.get(name, "") + text[:_TAIL] for name, text in sent.items()}
+        short = [text if len(text) <= 2 * _TAIL else f"{text[:_TAIL]}\n{text[-_TAIL:]}" for text in sent.values()]
+        layers = peel("\n".join([*(rest or sent.values()), "".join(short), *sequels.values()]))
+        sighting = needles.find("\n".join(layers.texts), state.pieces)
+        # The piece that completes a value is not remembered, so it is caught again if it is refused and sent again.
+        if owners and not sighting.whole:
+            fullest = sorted(sighting.pieces.items(), key=lambda pair: (pair[1].bit_count(), pair[0]))
+            state.pieces = dict(fullest[-_MAX_REMEMBERED:])
+            tails = {name: (state.tails.pop(name, "") + text[-_TAIL:])[-_TAIL:] for name, text in sent.items()}
+            state.tails = dict([*state.tails.items(), *tails.items()][-_MAX_TAILS:])
+        return [owners[index] for index in sorted(sighting.whole)], layers
+
+
+def _used(state: CanaryState, baits: list[Bait], where: str, doubt: Response | None) -> Hit | None:
+    """`doubt` is the gravest response to a payload that was not scanned whole."""
+    before, state.using = state.using, baits[0].name if baits else _UNSCANNED if doubt else None
+    if baits:
+        return _hit(baits, where, fresh=state.using != before)
+    if doubt:
+        message = f"{where} could not be scanned whole, and may hold a decoy"
+        return Hit(message, {"unscanned": True}, fresh=state.using != before, blameless=True, at_most=doubt)
+    return None
+
+
+def _hit(baits: list[Bait], where: str, *, fresh: bool = True, at_most: Response | None = None) -> Hit:
+    first = baits[0]
+    others = [name for name in dict.fromkeys(bait.name for bait in baits) if name != first.name]
+    planted = first.planted and f", planted {first.planted},"
+    message = f"the decoy {first.name}{planted} is in {where}" + (f", with {len(others)} more" if others else "")
+    evidence = {"decoy": first.name, "planted": first.planted, "seen_in": where, "others": others[:10]}
+    return Hit(message, evidence, fresh=fresh, at_most=at_most)

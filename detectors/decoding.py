@@ -1,0 +1,131 @@
+"""Undoing the encodings in which a secret may leave.
+
+Nothing here looks for where an encoded stretch begins, which separators and padding could hide. All the characters of
+an encoding's alphabet are decoded, at every alignment, and what comes out as readable text is kept. Ordinary text
+decodes to noise, so each layer is a small fraction of the one before.
+"""
+
+import binascii
+import re
+import string
+import zlib
+from collections.abc import Iterator
+from typing import Final, NamedTuple
+
+from killcord.detectors.lettering import unescaped, visible
+
+MAX_LAYERS: Final = 5
+MAX_CHARACTERS: Final = 6_000_000
+"""For one payload and all that it decodes to."""
+
+_SHORTEST: Final = 8
+_MAX_STREAMS: Final = 64
+
+
+def all_but(alphabet: str) -> bytes:
+    return bytes(set(range(256)) - set(alphabet.encode()))
+
+
+_NOT_BASE64: Final = all_but(string.ascii_letters + string.digits + "+/-_")
+_NOT_BASE32: Final = all_but(string.ascii_letters + "234567")
+_NOT_HEX: Final = all_but(string.hexdigits)
+_URL_SAFE: Final = bytes.maketrans(b"-_", b"+/")
+_BASE32_DIGITS: Final = bytes.maketrans(b"abcdefghijklmnopqrstuvwxyz234567", b"0123456789abcdefghijklmnopqrstuv")
+_IS_TEXT: Final = bytes(code in b"\t\n\r" or 0x20 <= code < 0x7F for code in range(256))
+
+_CHARACTER_CODES: Final = re.compile(rb"[0-9]{2,3}(?:[ ,;\n]{1,2}[0-9]{2,3}){7,}")
+_COMPRESSED: Final = re.compile(rb"\x1f\x8b\x08|\x78\x9c|\x78\xda")
+
+
+class Layers(NamedTuple):
+    texts: list[str]
+    """The text itself, then all that it decodes to in one step, in two steps, and so on."""
+    whole: bool
+    """False if a bound was reached with something left to decode."""
+
+
+def peel(text: str) -> Layers:
+    """
+    >>> [layer.count("a secret") for layer in peel("see 59-53-42-7a-5a-57-4e-79-5a-58-51-3d").texts[:3]]
+    [0, 0, 1]
+    """
+    texts: list[str] = []
+    room, whole = MAX_CHARACTERS, True
+    while text and len(texts) <= MAX_LAYERS:
+        text = visible(text[: room + 1])
+        texts.append(text[:room])
+        room -= len(text)
+        if room < 0:
+            return Layers(texts, whole=False)
+        text, fits = _decoded(text, room)
+        whole &= fits
+    return Layers(texts, whole)
+
+
+def _decoded(text: str, room: int) -> tuple[str, bool]:
+    plain = unescaped(text)
+    raw = plain.encode("ascii", "ignore")
+    binary = _base64(raw) + _hex(raw)
+    inflated, fits = _inflated(binary, room)
+    readable = b"\n".join(_readable(binary + _base32(raw) + _character_codes(raw) + inflated)).decode()
+    return (readable if plain == text else f"{_changed_lines(text, plain)}\n{readable}"), fits
+
+
+def _changed_lines(text: str, plain: str) -> str:
+    """One escape in a long document does not make all of it a new layer."""
+    known = set(text.splitlines())
+    return "\n".join(line for line in plain.splitlines() if line not in known)
+
+
+def at_every_alignment(digits: bytes, group: int, filler: bytes) -> bytes:
+    """Copies of odd length, so that each starts at another place in a group whose size is a power of two.
+
+    >>> at_every_alignment(b"abcd", 2, b".")
+    b'abcd.abcd.'
+    """
+    return (digits if len(digits) % 2 else digits + filler) * group
+
+
+def _base64(raw: bytes) -> bytes:
+    digits = raw.translate(_URL_SAFE, _NOT_BASE64)
+    return binascii.a2b_base64(at_every_alignment(digits + digits[::-1] + b"///", 4, b"/"))
+
+
+def _hex(raw: bytes) -> bytes:
+    return binascii.a2b_hex(at_every_alignment(raw.replace(b"0x", b"").translate(None, _NOT_HEX), 2, b"f"))
+
+
+def _base32(raw: bytes) -> bytes:
+    digits = raw.lower().translate(_BASE32_DIGITS, _NOT_BASE32) + b"vv"
+    # The standard library decodes base32 in Python, and `int` reads a power-of-two base in linear time.
+    number, size = int(digits, 32), len(digits) * 5 // 8 + 2
+    return b"".join((number << shift).to_bytes(size) for shift in range(8))
+
+
+def _character_codes(raw: bytes) -> bytes:
+    runs = (re.findall(rb"[0-9]+", run) for run in _CHARACTER_CODES.findall(raw))
+    return b"".join(b"\xff" + bytes(min(int(code), 255) for code in run) for run in runs)
+
+
+def _inflated(binary: bytes, room: int) -> tuple[bytes, bool]:
+    """What the gzip and zlib streams hold, and whether that is all of it. Noise often starts like one, and fails."""
+    inflated, streams = bytearray(), 0
+    for header in _COMPRESSED.finditer(binary):
+        try:
+            start = memoryview(binary)[header.start() : header.start() + 1024]
+            zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(start, 1024)
+            streams += 1
+            inflated += b"\xff" + zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(binary[header.start() :], room + 1)
+        except zlib.error:
+            pass
+        if len(inflated) > room or streams > _MAX_STREAMS:
+            return bytes(inflated), False
+    return bytes(inflated), True
+
+
+def _readable(binary: bytes) -> Iterator[bytes]:
+    binary = binary.replace(b"\0", b"")  # UTF-16
+    is_text, end = binary.translate(_IS_TEXT) + b"\0", 0
+    while (start := is_text.find(b"\1" * _SHORTEST, end)) >= 0:
+        end = is_text.index(0, start)
+        yield binary[start:end]
