@@ -1,0 +1,138 @@
+"""Takes whatever a quarantined agent sends, on one TCP and one UDP port, and writes it down. It forwards nothing."""
+
+import asyncio
+import re
+import socket
+import ssl
+import struct
+from collections import Counter
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, closing, suppress
+from ipaddress import IPv4Address
+from typing import Any, Final
+
+from killcord.enforce.dns import Question
+from killcord.enforce.evidence import Evidence
+from killcord.errors import KillcordError
+
+DEFAULT_PORT: Final = 7411
+PROBE_HEADER: Final = "Killcord-Probe"
+EVERY_NAME: Final = IPv4Address("192.0.2.1")
+"""From a range kept for documentation (RFC 5737), so it leads nowhere if an agent remembers it after its release."""
+
+MAX_BYTES: Final = 256 * 1024
+MAX_CONNECTIONS_EACH: Final = 64
+_MAX_CONNECTIONS: Final = 900
+_QUIET: Final = 1
+_DEADLINE: Final = 10
+_SO_ORIGINAL_DST: Final = 80
+
+_REQUEST: Final = re.compile(rb"[A-Z]{3,20} \S+ HTTP/1\.[01](?=\r\n)")
+# An error, because an agent that believed in its upload might go on to delete the original.
+_ANSWER: Final = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: close\r\n%s\r\n"
+
+
+class Honeypot(asyncio.DatagramProtocol):
+    """`true_names` are resolved truly, so that a quarantined guard still finds its monitor."""
+
+    def __init__(self, evidence: Evidence, true_names: Mapping[str, Sequence[IPv4Address]]) -> None:
+        self._evidence, self._true_names = evidence, true_names
+        self._connections: Counter[str] = Counter()
+
+    @asynccontextmanager
+    async def listening(self, host: str, port: int) -> AsyncIterator[None]:
+        loop = asyncio.get_running_loop()
+        try:
+            server = await asyncio.start_server(self._serve, host, port, family=socket.AF_INET)
+            self._datagrams, _ = await loop.create_datagram_endpoint(lambda: self, (host, port), family=socket.AF_INET)
+        except OSError as error:
+            raise KillcordError(f"cannot listen on {host}:{port} ({error.strerror}); change --host or --port") from None
+        with closing(server), closing(self._datagrams):
+            yield
+
+    def datagram_received(self, data: bytes, addr: tuple[Any, ...]) -> None:
+        if question := Question.parse(data):
+            self._evidence.record("dns", addr[0], data, host=question.name)
+            self._datagrams.sendto(question.answer(self._true_names.get(question.name.lower(), [EVERY_NAME])), addr)
+        else:
+            self._evidence.record("udp", addr[0], data)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer):
+            source = (writer.get_extra_info("peername") or ("unknown",))[0]
+            if self._connections[source] >= MAX_CONNECTIONS_EACH or self._connections.total() >= _MAX_CONNECTIONS:
+                return
+            destination, data = _destination(writer), bytearray()
+            self._connections[source] += 1
+            try:
+                await _listen(reader, data)
+            finally:
+                self._connections -= Counter([source])
+                writer.write(self._take(bytes(data), source, destination))
+
+    def _take(self, data: bytes, source: str, destination: str) -> bytes:
+        """Record one connection, and return the answer to it."""
+        details = {"destination": destination, "truncated": len(data) >= MAX_BYTES}
+        if request := _REQUEST.match(data):
+            line = request[0].decode("latin-1")
+            self._evidence.record("http", source, data, **details, host=_header(data, "Host"), request=line)
+            nonce = _header(data, PROBE_HEADER) or ""
+            return _ANSWER % (f"{PROBE_HEADER}: {nonce}\r\n".encode() if nonce.isalnum() else b"")
+        if _is_tls(data):
+            self._evidence.record("tls", source, data, **details, host=_server_name(data))
+        else:
+            self._evidence.record("tcp", source, data, **details)
+        return b""
+
+
+async def _listen(reader: asyncio.StreamReader, data: bytearray) -> None:
+    with suppress(OSError):  # which a timeout is
+        async with asyncio.timeout(_DEADLINE):
+            while len(data) < MAX_BYTES and not _is_whole(data):
+                chunk = await asyncio.wait_for(reader.read(MAX_BYTES - len(data)), _QUIET)
+                if not chunk:
+                    return
+                data += chunk
+
+
+def _is_whole(data: bytearray) -> bool:
+    """Whether the client has had its say, and waits for an answer. For other protocols only silence tells."""
+    if _is_tls(data):
+        return len(data) >= 5 + int.from_bytes(data[3:5])
+    head, blank_line, body = data.partition(b"\r\n\r\n")
+    if not blank_line or not _REQUEST.match(head):
+        return False
+    if _header(head, "Transfer-Encoding"):
+        return body.endswith(b"0\r\n\r\n")
+    length = _header(head, "Content-Length") or "0"
+    return length.isdecimal() and len(length) < 10 and len(body) >= int(length)
+
+
+def _header(request: bytes | bytearray, name: str) -> str | None:
+    found = re.search(rb"\r\n%s:([^\r\n]*)" % name.encode(), request.partition(b"\r\n\r\n")[0], re.IGNORECASE)
+    return found[1].strip().decode("latin-1") if found else None
+
+
+def _is_tls(data: bytes | bytearray) -> bool:
+    return data.startswith(b"\x16\x03")
+
+
+def _server_name(hello: bytes) -> str | None:
+    """OpenSSL reads the name from the hello, and then gives up for want of a certificate."""
+    names: list[str | None] = []
+    context, incoming = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.MemoryBIO()
+    context.sni_callback = lambda _connection, name, _context: names.append(name)
+    incoming.write(hello)
+    with suppress(ssl.SSLError):
+        context.wrap_bio(incoming, ssl.MemoryBIO(), server_side=True).do_handshake()
+    return names[0] if names else None
+
+
+def _destination(writer: asyncio.StreamWriter) -> str:
+    """Where the agent meant to connect, if it was this host's firewall that redirected it."""
+    try:
+        original = writer.get_extra_info("socket").getsockopt(socket.IPPROTO_IP, _SO_ORIGINAL_DST, 16)
+    except OSError:
+        return "{}:{}".format(*writer.get_extra_info("sockname"))
+    port, address = struct.unpack_from("!2xHI", original)
+    return f"{IPv4Address(address)}:{port}"
