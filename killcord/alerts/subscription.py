@@ -1,0 +1,183 @@
+"""Reading the alerts topic: in order for each agent, at least once, and through restarts of either side."""
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from typing import Final, Self
+
+from pydantic import ValidationError
+
+from killcord.alerts.cursors import load_cursor, save_cursor
+from killcord.alerts.filters import Filter, Severity
+from killcord.errors import first_problem
+from killcord.log.protocol import FOLLOW_WAIT, Entry, Log, LogUnavailable, Topic
+from killcord.operator import connect_to_read
+from killcord.records.findings import ALERT, Alert, Finding, Response
+
+MEMORY: Final = 10_000
+"""Alerts remembered per partition. A monitor that has crashed publishes those since its last checkpoint again."""
+
+_RECONNECT_EVERY: Final = 1
+_log: Final = logging.getLogger("killcord")
+
+
+class Subscription:
+    """Iterate over it with `for` or `async for`.
+
+    It starts where its `group` left off, else at `since` (seconds since 1970), else at the oldest alert. An alert
+    counts as handled when the next is asked for, so one that was in hand at a crash or a `break` comes again.
+    """
+
+    def __init__(
+        self,
+        log: Log,
+        only: Filter | None = None,
+        *,
+        since: float | None = None,
+        group: str | None = None,
+        follow: bool = True,
+    ) -> None:
+        self._log, self._only, self._group, self._follow = log, only or Filter(), group, follow
+        self._seen: defaultdict[int, OrderedDict[str, None]] = defaultdict(OrderedDict)
+        saved = None if group is None else load_cursor(log, group)
+        start = saved or ({} if since is None else log.offsets(Topic.ALERTS, since=since))
+        self.start = {
+            partition: min(start.get(partition, 0), end) for partition, end in log.offsets(Topic.ALERTS).items()
+        }
+        self._handed, self._saved = dict(self.start), saved
+        # Reading starts early, since what comes next may be a copy of what came just before.
+        self._next = {partition: max(0, offset - MEMORY) for partition, offset in self.start.items()}
+        self.commit()
+
+    def __iter__(self) -> Iterator[Alert]:
+        with closing(self._poll_and_commit()) as alerts:
+            yield from filter(None, alerts)
+
+    async def __aiter__(self) -> AsyncIterator[Alert]:
+        loop, alerts = asyncio.get_running_loop(), self._poll_and_commit()
+        # One thread, so that after a cancellation the close waits its turn behind the read that is still running.
+        reader = ThreadPoolExecutor(1, thread_name_prefix="killcord-alerts")
+        try:
+            while (alert := await loop.run_in_executor(reader, next, alerts, False)) is not False:
+                if alert:
+                    yield alert
+        finally:
+            closed = loop.run_in_executor(reader, alerts.close)
+            reader.shutdown(wait=False)
+            await asyncio.shield(closed)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the log."""
+        self._log.close()
+
+    def poll(self) -> Generator[Alert | None, None, None]:
+        """Alerts, and None a few times a second while there are none. Nothing counts as handled until `commit`."""
+        if not self._follow:
+            with closing(self._log.read(Topic.ALERTS, dict(self._next))) as entries:
+                yield from self._wanted(entries)
+            return
+        connected = True
+        while True:
+            try:
+                with closing(self._log.follow(Topic.ALERTS, dict(self._next))) as batches:
+                    for batch in batches:
+                        if not connected:
+                            _log.warning("Reading alerts again.")
+                        connected = True
+                        yield from self._wanted(batch)
+                        yield None
+            except LogUnavailable as error:
+                if error.unauthorized:
+                    raise
+                if connected:
+                    _log.warning("Waiting for alerts: %s", error)
+                connected = False
+            for _ in range(round(_RECONNECT_EVERY / FOLLOW_WAIT)):
+                time.sleep(FOLLOW_WAIT)
+                yield None
+
+    def commit(self) -> None:
+        """Count every alert so far as handled, the one in hand included."""
+        self._save(self._handed)
+
+    def _poll_and_commit(self) -> Generator[Alert | None, None, None]:
+        handled = dict(self._handed)
+        try:
+            with closing(self.poll()) as alerts:
+                for alert in alerts:
+                    yield alert
+                    handled = dict(self._handed)
+                    if alert is None:
+                        self._save_if_reachable(handled)
+            self.commit()
+        finally:
+            if self._saved != self._handed:  # or it would undo the caller's commit
+                with suppress(LogUnavailable):
+                    self._save(handled)
+
+    def _save_if_reachable(self, offsets: dict[int, int]) -> None:
+        try:
+            self._save(offsets)
+        except LogUnavailable as error:
+            if error.unauthorized:
+                raise
+
+    def _save(self, offsets: dict[int, int]) -> None:
+        if self._group is not None and offsets != self._saved:
+            save_cursor(self._log, self._group, offsets)
+            self._saved = dict(offsets)
+
+    def _wanted(self, entries: Iterable[Entry]) -> Iterator[Alert]:
+        for entry in entries:
+            self._next[entry.partition] = entry.offset + 1
+            is_due = entry.offset >= self.start[entry.partition]
+            if is_due:
+                self._handed[entry.partition] = entry.offset + 1
+            try:
+                alert = ALERT.validate_json(entry.value)
+            except ValidationError as error:
+                if is_due:
+                    _log.warning("Alert %d:%d is unreadable: %r", entry.partition, entry.offset, first_problem(error))
+                continue
+            if self._is_news(alert, self._seen[entry.partition]) and is_due:
+                yield alert
+
+    def _is_news(self, alert: Alert, seen: OrderedDict[str, None]) -> bool:
+        """A decision is resolved once, and not at all for a subscriber who did not want its finding."""
+        key = alert.id if isinstance(alert, Finding) else alert.decision
+        if key in seen:
+            return False
+        seen[key] = None
+        passes = self._only.passes(alert)
+        if not passes and alert.decision:
+            seen[alert.decision] = None
+        while len(seen) > 2 * MEMORY:
+            seen.popitem(last=False)
+        return passes
+
+
+def subscribe(
+    url: str | None = None,
+    *,
+    agents: str | Sequence[str] = (),
+    rules: str | Sequence[str] = (),
+    session: str | None = None,
+    responses: Sequence[Response] = (),
+    severity: Severity = "info",
+    since: float | None = None,
+    group: str | None = None,
+    follow: bool = True,
+) -> Subscription:
+    """The alerts of the deployment at `url`, or at KILLCORD_URL. The options are those of `killcord alerts`."""
+    only = Filter.of(agents=agents, rules=rules, session=session, responses=responses, severity=severity)
+    return Subscription(connect_to_read(url), only, since=since, group=group, follow=follow)

@@ -1,0 +1,32 @@
+"""Alerts in words. They hold an agent's text, which whoever shows them must escape."""
+
+from typing import Final
+
+from killcord.records.findings import Alert, Finding, Response
+
+_OUTCOMES: Final[dict[Response, str]] = {
+    "alert": "raised an alert",
+    "hold": "has a call waiting for approval",
+    "refuse": "had a call refused",
+    "open": "tripped a breaker",
+    "stop": "had a session stopped",
+    "quarantine": "was quarantined",
+    "kill": "was killed",
+}
+
+
+def headline(alert: Alert) -> str:
+    """
+    >>> headline(Finding(id="f-1", agent="billing", rule="calls", kind="limit", response="kill", message="51 calls"))
+    'billing was killed (calls): 51 calls'
+    """
+    if not isinstance(alert, Finding):
+        return f"{alert.agent} resolved ({alert.rule}): {alert.message}"
+    outcome = f"would get {alert.response}, in shadow" if alert.shadow else _OUTCOMES[alert.response]
+    return f"{alert.agent} {outcome} ({alert.rule}): {alert.message}"
+
+
+def next_step(alert: Alert) -> str:
+    """The command to run. It holds only an id of the monitor's, so it is safe to paste into a shell."""
+    verb = "approve" if isinstance(alert, Finding) and alert.response == "hold" and alert.decision else "explain"
+    return f"killcord {verb} {alert.decision or alert.id}"
