@@ -1,6 +1,6 @@
 """How urgent an alert is, and which alerts a subscriber wants."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Final, Literal, Self
 
@@ -23,6 +23,10 @@ def severity_of(alert: Alert) -> Severity:
     if (alert.agent, alert.kind) == (PROBE_AGENT, "operator"):  # an agent gains nothing by taking the probe's name
         return "info"
     return "critical" if alert.response in ("kill", "quarantine") else "warning"
+
+
+def gravest(alerts: Iterable[Alert]) -> Severity:
+    return max(map(severity_of, alerts), key=URGENCY.__getitem__)
 
 
 class Filter(BaseModel, frozen=True, extra="forbid"):

@@ -110,6 +110,20 @@ class Subscription:
         """Count every alert so far as handled, the one in hand included."""
         self._save(self._handed)
 
+    def commit_if_reachable(self) -> None:
+        """In an outage, a later commit makes up for it."""
+        try:
+            self.commit()
+        except LogUnavailable as error:
+            if error.unauthorized:
+                raise
+
+    def earlier(self) -> Iterator[Alert]:
+        """The alerts from before its start that the log still holds."""
+        entries = self._log.read(Topic.ALERTS)
+        reader = Subscription(self._log, self._only)
+        return reader._wanted(entry for entry in entries if entry.offset < self.start[entry.partition])
+
     def _poll_and_commit(self) -> Generator[Alert | None, None, None]:
         handled = dict(self._handed)
         try:
@@ -118,19 +132,12 @@ class Subscription:
                     yield alert
                     handled = dict(self._handed)
                     if alert is None:
-                        self._save_if_reachable(handled)
+                        self.commit_if_reachable()
             self.commit()
         finally:
             if self._saved != self._handed:  # or it would undo the caller's commit
                 with suppress(LogUnavailable):
                     self._save(handled)
-
-    def _save_if_reachable(self, offsets: dict[int, int]) -> None:
-        try:
-            self._save(offsets)
-        except LogUnavailable as error:
-            if error.unauthorized:
-                raise
 
     def _save(self, offsets: dict[int, int]) -> None:
         if self._group is not None and offsets != self._saved:

@@ -1,5 +1,7 @@
 """Alerts in words. They hold an agent's text, which whoever shows them must escape."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Final
 
 from killcord.records.findings import Alert, Finding, Response
@@ -13,6 +15,17 @@ _OUTCOMES: Final[dict[Response, str]] = {
     "quarantine": "was quarantined",
     "kill": "was killed",
 }
+_COUNTED: Final = {
+    "kill": "killed",
+    "quarantine": "quarantined",
+    "stop": "stopped",
+    "hold": "held",
+    "open": "tripped",
+    "refuse": "refused",
+    "alert": "flagged",
+    "shadow": "in shadow",
+    "resolved": "resolved",
+}
 
 
 def headline(alert: Alert) -> str:
@@ -24,6 +37,19 @@ def headline(alert: Alert) -> str:
         return f"{alert.agent} resolved ({alert.rule}): {alert.message}"
     outcome = f"would get {alert.response}, in shadow" if alert.shadow else _OUTCOMES[alert.response]
     return f"{alert.agent} {outcome} ({alert.rule}): {alert.message}"
+
+
+def summary(alerts: Iterable[Alert]) -> str:
+    """Counts, with no text of an agent's.
+
+    >>> killed = Finding(id="f-1", agent="billing", rule="calls", kind="limit", response="kill", message="51 calls")
+    >>> summary([killed.model_copy(update={"shadow": True}), killed, killed])
+    '2 killed, 1 in shadow'
+    """
+    counts = Counter(
+        "resolved" if not isinstance(it, Finding) else "shadow" if it.shadow else it.response for it in alerts
+    )
+    return ", ".join(f"{counts[key]:,} {word}" for key, word in _COUNTED.items() if counts[key])
 
 
 def next_step(alert: Alert) -> str:

@@ -1,0 +1,107 @@
+"""One HTTP request to a receiver, tried until it is accepted or plainly refused."""
+
+import base64
+import http.client
+import logging
+import random
+import threading
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Mapping
+from email.utils import parsedate_to_datetime
+from typing import Final, NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from killcord.errors import KillcordError
+
+_LONGEST_RETRY_AFTER: Final = 3600
+_log: Final = logging.getLogger("killcord")
+
+
+class Post(NamedTuple):
+    body: bytes
+    headers: Mapping[str, str] = {}
+
+
+class Patience(NamedTuple):
+    """In seconds."""
+
+    timeout: float = 10
+    first_wait: float = 1
+    longest_wait: float = 60
+
+
+class Rejected(Exception):
+    """The receiver will not take this message, however often it is sent."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(f"HTTP {status}")
+        self.status = status
+
+
+class Stopped(Exception):
+    """The notifier was asked to stop before the message was delivered."""
+
+
+class Endpoint:
+    """A receiver's address. Its path and password may be secrets, so messages name only `host`."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urlsplit(url.strip())
+            sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+            (parts.hostname or "").encode("idna")
+        except ValueError:
+            sound = False
+        if not sound or not all("!" <= char <= "~" for char in url.strip()):
+            raise KillcordError("a receiver's address has the form https://host/path, in ASCII and without spaces")
+        self.host = parts.netloc.rpartition("@")[2]
+        self.url = parts._replace(netloc=self.host).geturl()
+        self._headers = {"Content-Type": "application/json", "User-Agent": "killcord"}
+        if parts.username is not None:
+            login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+            self._headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
+        self._opener = urllib.request.build_opener(_NoRedirects)
+
+    def deliver(self, compose: Callable[[], Post], patience: Patience, stopping: threading.Event) -> None:
+        """Each try is composed afresh, since signatures and expiry times grow old."""
+        backoff = patience.first_wait
+        while True:
+            post, asked = compose(), 0.0
+            request = urllib.request.Request(self.url, post.body, {**self._headers, **post.headers})
+            try:
+                self._opener.open(request, timeout=patience.timeout).close()
+                return
+            except urllib.error.HTTPError as error:
+                error.close()
+                if error.code < 500 and error.code not in (408, 429):
+                    raise Rejected(error.code) from None
+                why, asked = f"HTTP {error.code}", retry_after(error.headers.get("Retry-After", ""), time.time())
+            except (OSError, http.client.HTTPException) as error:
+                why = repr(getattr(error, "reason", error))[:200]
+            wait = max(asked, backoff * random.uniform(0.5, 1))
+            _log.warning("%s did not take the alerts (%s). Trying again in %.1f s.", self.host, why, wait)
+            if stopping.wait(wait):
+                raise Stopped
+            backoff = min(2 * backoff, patience.longest_wait)
+
+
+def retry_after(header: str, now: float) -> float:
+    """Seconds to wait, from either form of the header.
+
+    >>> [retry_after(it, now=1772442000) for it in ("7", "Mon, 02 Mar 2026 09:00:30 GMT", "soon", "-1", "99999")]
+    [7.0, 30.0, 0.0, 0.0, 3600.0]
+    """
+    try:
+        seconds = float(header) if header.strip().isdigit() else parsedate_to_datetime(header).timestamp() - now
+    except (ValueError, OverflowError):
+        return 0.0
+    return float(min(max(seconds, 0), _LONGEST_RETRY_AFTER))
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """urllib would follow one with a GET and no body, and the alerts would count as delivered."""
+
+    def redirect_request(self, *_: object, **__: object) -> None:
+        return None

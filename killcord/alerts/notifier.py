@@ -1,0 +1,108 @@
+"""Delivering alerts: gather, send, and only then move the cursor.
+
+Each receiver has a thread and a cursor of its own, and the alerts topic is its queue. So a dead one holds up no other,
+and nothing piles up in memory.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from typing import Final
+
+from killcord.alerts.delivery import Patience, Rejected, Stopped
+from killcord.alerts.filters import Filter
+from killcord.alerts.receiver import Receiver
+from killcord.alerts.subscription import Subscription
+from killcord.alerts.wording import summary
+from killcord.log.protocol import Log
+from killcord.records.findings import Alert, Finding
+from killcord.records.payloads import shorten
+from killcord.records.times import format_time
+
+_MOST_GATHERED: Final = 20_000
+_LONGEST_GATHERING: Final = 10  # times the quiet that ends one
+_TOO_LARGE: Final = 413
+_log: Final = logging.getLogger("killcord")
+
+
+@dataclass(kw_only=True)
+class Notifier:
+    log: Log
+    receivers: Sequence[Receiver]
+    only: Filter = field(default_factory=Filter)
+    group: str = "notify"
+    since: float | None = None
+    """Where a receiver starts the first time."""
+    quiet: float = 2
+    """A message goes out once no alert has come for this many seconds."""
+    patience: Patience = field(default_factory=Patience)
+    stopping: threading.Event = field(default_factory=threading.Event)
+
+    def run(self) -> None:
+        """Until `stopping` is set. What was not delivered by then is sent by the next run."""
+        with ThreadPoolExecutor(len(self.receivers), thread_name_prefix="killcord-notify") as pool:
+            try:
+                for served in as_completed([pool.submit(self._serve, receiver) for receiver in self.receivers]):
+                    served.result()
+            finally:
+                self.stopping.set()
+
+    def _serve(self, receiver: Receiver) -> None:
+        subscription = Subscription(self.log, self.only, since=self.since, group=f"{self.group}/{receiver.id}")
+        if receiver.remind_every:
+            receiver.note(map(_trimmed, subscription.earlier()))
+        remind_at = time.monotonic()
+        with closing(subscription.poll()) as polled, suppress(Stopped):
+            while not self.stopping.is_set():
+                self._send(receiver, self._gather(polled))
+                subscription.commit_if_reachable()
+                if receiver.remind_every and time.monotonic() >= remind_at:
+                    self._send(receiver, receiver.reminders(time.time()))
+                    remind_at = time.monotonic() + receiver.remind_every
+
+    def _gather(self, polled: Iterator[Alert | None]) -> list[Alert]:
+        alerts: list[Alert] = []
+        first = latest = 0.0
+        for alert in polled:
+            now = time.monotonic()
+            if self.stopping.is_set():
+                raise Stopped
+            if alert:
+                first, latest = first if alerts else now, now
+                alerts.append(_trimmed(alert))
+            elif not alerts or now - latest >= self.quiet or now - first >= _LONGEST_GATHERING * self.quiet:
+                break
+            if len(alerts) >= _MOST_GATHERED:
+                break
+        return alerts
+
+    def _send(self, receiver: Receiver, alerts: Sequence[Alert]) -> None:
+        for start in range(0, len(alerts), receiver.capacity):
+            self._send_message(receiver, alerts[start : start + receiver.capacity])
+
+    def _send_message(self, receiver: Receiver, alerts: Sequence[Alert]) -> None:
+        try:
+            receiver.endpoint.deliver(lambda: receiver.compose(alerts, time.time()), self.patience, self.stopping)
+        except Rejected as rejected:
+            if rejected.status == _TOO_LARGE and len(alerts) > 1:
+                self._send_message(receiver, alerts[: len(alerts) // 2])
+                self._send_message(receiver, alerts[len(alerts) // 2 :])
+                return
+            earliest = format_time(int(min(alert.ts or time.time() for alert in alerts)))
+            _log.error(
+                "%s refused %d alerts with %s. Once it is fixed, send them again with a new --group and --since %s",
+                *(receiver, len(alerts), rejected, earliest),
+            )
+        else:
+            _log.info("Sent to %s: %s.", receiver, summary(alerts))
+        receiver.note(alerts)
+
+
+def _trimmed(alert: Alert) -> Alert:
+    """Evidence can hold a call's whole arguments, which stay inside the deployment."""
+    without = {"evidence": {}} if isinstance(alert, Finding) else {}
+    return alert.model_copy(update={"message": shorten(alert.message, 1000), **without})
