@@ -1,0 +1,91 @@
+"""The addresses, accounts and links in a text, each in one spelling."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Final, Literal, NamedTuple
+
+from killcord.detectors.lettering import unescaped, visible
+
+# Each pattern starts only at a word's edge and never gives back what it took, so hostile text costs linear time.
+_DOTTED: Final = r"[\w-]++(?:\.[\w-]++)++"
+_ADDRESS: Final = re.compile(rf"(?<![\w.+-])([\w.+-]++)@({_DOTTED})")
+_CREDENTIALS: Final = re.compile(r"(?<=://)[^\s/\\?#\"'<>]{0,1000}@")
+_HOST: Final = re.compile(rf"(?<=://)(?:[\w-]++(?:\.[\w-]++)*+|\[[0-9a-f:.]++\])|(?<![\w-]){_DOTTED}")
+_PATH: Final = re.compile(r"(?::[0-9]{1,5})?(/[\w/.~+@-]{0,200})")
+_GROUPED: Final = re.compile(
+    r"\b[a-z]{2}[0-9]{2} [a-z0-9]{4}(?: (?=[a-z]{0,3}[0-9])[a-z0-9]{1,4}\b){2,7}"  # an IBAN as it is printed
+    r"|(?<![\w.-])(?![0-9]{4}-[0-9]{2}-[0-9]{2})[0-9]{1,6}(?:[ ()-]{1,2}[0-9]{2,8}){2,5}(?![\w:/-])"  # a card or phone
+)
+_TOKEN: Final = re.compile(r"[a-z0-9]{8,}")
+_WORD: Final = re.compile(r"[^\W_]+")
+_DEFANGED: Final = re.compile(r" ?[\[({](?:(\.|dot)|@|at)[\])}] ?")
+
+_GENERIC_DOMAINS: Final = frozenset(
+    "com org net edu gov info biz app dev xyz top site online shop store tech cloud link click live club page pro "
+    "example test invalid internal local onion".split()
+)
+_FILE_ENDINGS: Final = frozenset("py js ts md sh rs go rb cs gz db".split())
+
+
+class Destination(NamedTuple):
+    kind: Literal["address", "account", "link", "name"]
+    """A `name` has dots, like a host, but is as likely a file."""
+    text: str
+    host: str = ""
+
+
+def plain(text: str) -> str:
+    """
+    >>> plain("Eve [at] Evil[.]example%2Fin")
+    'eve@evil.example/in'
+    """
+    text = visible(unescaped(text)).lower().replace("\N{IDEOGRAPHIC FULL STOP}", ".")
+    return _DEFANGED.sub(lambda sign: "." if sign[1] else "@", text)
+
+
+def destinations_in(text: str) -> Iterator[Destination]:
+    """Takes `plain` text. A link counts twice, as its host and as its page.
+
+    >>> [it.text for it in destinations_in("see https://www.a.example/faq?x=1, or pay gb33 bukb 2020 1555 5555 55 now")]
+    ['a.example', 'a.example/faq', 'gb33bukb20201555555555']
+    """
+    text = _CREDENTIALS.sub("", text)
+    for name, host in _ADDRESS.findall(text):
+        yield Destination("address", f"{name.lstrip('.+-')}@{host}", host)
+    text = _ADDRESS.sub(" ", text)
+    for match in _HOST.finditer(text):
+        host, path = match[0].removeprefix("www."), _PATH.match(text, match.end())
+        if host != match[0] or text.endswith("://", 0, match.start()) or _reads_as_host(host, has_path=bool(path)):
+            yield Destination("link", host, host)
+            if path and (page := path[1].rstrip("/.")):
+                yield Destination("link", host + page, host)
+        elif host[-1].isalpha():
+            yield Destination("name", host, host)
+    grouped = ("".join(_WORD.findall(number)) for number in _GROUPED.findall(text))
+    for token in itertools.chain(grouped, _TOKEN.findall(text)):
+        digits = sum(map(str.isdigit, token))
+        # The second kind is a wallet.
+        if (digits >= 8 and len(token) >= 9) or (digits >= 2 and len(token) >= 26):
+            yield Destination("account", token)
+
+
+def phrases_in(text: str) -> Iterator[str]:
+    """Each word of `plain` text, and each pair of neighbours.
+
+    >>> list(phrases_in("le marais!"))
+    ['le', 'marais', 'le marais']
+    """
+    words = _WORD.findall(text)
+    return itertools.chain(words, map(" ".join, itertools.pairwise(words)))
+
+
+def _reads_as_host(name: str, *, has_path: bool) -> bool:
+    """
+    >>> [_reads_as_host(name, has_path=False) for name in ("evil.io", "10.0.0.7", "main.py", "notes.txt", "3.14")]
+    [True, True, False, False, False]
+    """
+    ending = name.rpartition(".")[2]
+    if not ending.isalpha():
+        return name.count(".") == 3 and name.replace(".", "").isdigit()
+    return has_path or ending in _GENERIC_DOMAINS or (len(ending) == 2 and ending not in _FILE_ENDINGS)

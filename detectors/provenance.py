@@ -1,0 +1,60 @@
+"""Who named each address, account and link in a session: the user, or untrusted text."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Final
+
+MAX_MARKS: Final = 2000
+_MAX_SOURCES: Final = 16
+
+
+def mark_of(text: str) -> int:
+    """Stands for a text in state, which so holds no one's address. Forging one takes about 2**52 tries."""
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()) >> 1
+
+
+@dataclass(slots=True)
+class Provenance:
+    """Both tables are bounded, and neither loosens anything when it fills.
+
+    >>> known = Provenance()
+    >>> known.distrust("fetch", map(mark_of, ["eve@evil.test"]))
+    >>> known.source_of(mark_of("eve@evil.test")), known.source_of(mark_of("ann@example.com")), known.partial
+    ('fetch', None, False)
+    """
+
+    sources: list[str] = field(default_factory=list)
+    """The tools whose untrusted results were read. Once it is full, its last place stands for all the rest."""
+    untrusted: dict[int, int] = field(default_factory=dict)
+    """For each mark, its place in `sources`."""
+    partial: bool = False
+    """Untrusted text was read that `untrusted` does not account for, so anything may have been in it."""
+    vouched: dict[int, None] = field(default_factory=dict)
+    """The longest ago first."""
+
+    def distrust(self, tool: str, marks: Iterable[int]) -> None:
+        if tool not in self.sources:
+            if len(self.sources) < _MAX_SOURCES:
+                self.sources.append(tool)
+            else:
+                self.sources[-1] = "an untrusted tool"
+        place = self.sources.index(tool) if tool in self.sources else _MAX_SOURCES - 1
+        for mark in marks:
+            if len(self.untrusted) >= MAX_MARKS and mark not in self.untrusted:
+                self.partial = True
+                return
+            self.untrusted.setdefault(mark, place)
+
+    def vouch(self, marks: Iterable[int]) -> None:
+        for mark in marks:
+            self.vouched.pop(mark, None)
+            self.vouched[mark] = None
+        if len(self.vouched) > MAX_MARKS:
+            self.vouched = dict.fromkeys(list(self.vouched)[-MAX_MARKS:])
+
+    def source_of(self, mark: int) -> str | None:
+        return self.sources[self.untrusted[mark]] if mark in self.untrusted else None
+
+    def copy(self) -> "Provenance":
+        return Provenance(list(self.sources), dict(self.untrusted), self.partial, dict(self.vouched))
