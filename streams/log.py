@@ -1,0 +1,152 @@
+"""The log on Apache Kafka, through kafka-python."""
+
+import threading
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import Any, Final
+
+from kafka import KafkaConsumer, KafkaProducer, TopicPartition, errors
+
+from killcord.log.protocol import FOLLOW_WAIT, Entry, LogUnavailable, Record, Topic
+from killcord.streams.clients import TIMEOUT, administering, explaining, no_topics, open_client
+from killcord.streams.settings import KafkaSettings
+from killcord.streams.topics import MAX_RECORD_BYTES, partition_counts
+
+PROOF_HEADER: Final = "proof"
+
+_CLIENT: Final = {"allow_auto_create_topics": False, "metrics_enabled": False}
+_PRODUCER: Final = _CLIENT | {
+    "batch_size": 256 << 10,
+    "delivery_timeout_ms": TIMEOUT * 1000,
+    "max_block_ms": TIMEOUT * 1000,
+    "max_request_size": MAX_RECORD_BYTES,
+    "request_timeout_ms": TIMEOUT * 1000 // 2,
+}
+_CONSUMER: Final = _CLIENT | {"auto_offset_reset": "earliest", "enable_auto_commit": False, "max_poll_records": 1000}
+
+
+class KafkaLog:
+    """`url` is `kafka://host:port,host:port[/prefix]`. Nothing connects until it is needed."""
+
+    def __init__(self, url: str | KafkaSettings) -> None:
+        self.settings = url if isinstance(url, KafkaSettings) else KafkaSettings.parse(url)
+        self._counts: dict[Topic, int] = {}
+        self._producer: Any = None
+        self._surveyor: Any = None
+        self._producing, self._surveying = threading.Lock(), threading.Lock()
+
+    def partitions(self) -> int:
+        return self._count(Topic.CONTROL)
+
+    def append(self, records: Sequence[Record]) -> None:
+        topics = {record.topic: self.settings.topic(record.topic) for record in records}
+        if not topics:
+            return
+        count = self.partitions()
+        if stray := [record.partition for record in records if not 0 <= record.partition < count]:
+            raise LogUnavailable(f"{self.settings.url} has no partition {stray[0]}; it has {count}")
+        with self._producing:
+            producer = self._producer = self._producer or open_client(KafkaProducer, self.settings, **_PRODUCER)
+        with explaining(self.settings, f"write to {', '.join(topics.values())}"):
+            try:
+                sent = [
+                    producer.send(topics[topic], value, key, [(PROOF_HEADER, proof)] if proof else None, partition)
+                    for topic, partition, key, value, proof in records
+                ]
+                for future in sent:
+                    future.get(TIMEOUT + 1)
+            except errors.KafkaError:
+                # Some failures leave an idempotent producer unusable for good.
+                self._discard(producer)
+                raise
+
+    def offsets(self, topic: Topic, *, since: float | None = None) -> dict[int, int]:
+        places = [TopicPartition(self.settings.topic(topic), partition) for partition in range(self._count(topic))]
+        with self._surveying, explaining(self.settings, f"describe {self.settings.topic(topic)}"):
+            self._surveyor = self._surveyor or open_client(KafkaConsumer, self.settings, **_CONSUMER)
+            # The ends come first, so that a record that arrives between the two questions is not passed over.
+            offsets = self._surveyor.end_offsets(places)
+            if since is not None:
+                found = self._surveyor.offsets_for_times(dict.fromkeys(places, max(0, int(since * 1000))))
+                offsets |= {place: first.offset for place, first in found.items() if first}
+        return {place.partition: offsets[place] for place in places}
+
+    def read(self, topic: Topic, start: Mapping[int, int] | None = None) -> Generator[Entry, None, None]:
+        ends = self.offsets(topic)
+        start = dict.fromkeys(ends, 0) if start is None else start
+        start = {partition: offset for partition, offset in start.items() if offset < ends.get(partition, 0)}
+        if not start:
+            return
+        with self._consuming(topic, start) as consumer:
+            unread, deadline = consumer.assignment(), time.monotonic() + TIMEOUT
+            while unread:
+                if entries := _poll(consumer):
+                    yield from (entry for entry in entries if entry.offset < ends[entry.partition])
+                    deadline = time.monotonic() + TIMEOUT
+                elif time.monotonic() > deadline:
+                    raise errors.KafkaTimeoutError(f"nothing came for {TIMEOUT} s")
+                done = {it for it in unread if (consumer.position(it, TIMEOUT * 1000) or 0) >= ends[it.partition]}
+                consumer.pause(*done)
+                unread -= done
+
+    def follow(self, topic: Topic, start: Mapping[int, int]) -> Generator[list[Entry], None, None]:
+        """While the brokers are away the batches are empty, and it goes on by itself when they are back."""
+        self._count(topic)
+        with self._consuming(topic, start) as consumer:
+            while True:
+                yield _poll(consumer)
+
+    def close(self) -> None:
+        self._discard(self._producer)
+        with self._surveying:
+            if self._surveyor:
+                self._surveyor.close()
+            self._surveyor = None
+
+    def _count(self, topic: Topic) -> int:
+        """A consumer cannot tell a topic that is missing or forbidden from one that is quiet, so this asks."""
+        if topic not in self._counts:
+            with administering(self.settings, f"describe {self.settings.topic(topic)}") as admin:
+                found = partition_counts(admin, self.settings, [topic])
+            if not found:
+                raise no_topics(self.settings)
+            self._counts[topic] = found[topic]
+        return self._counts[topic]
+
+    @contextmanager
+    def _consuming(self, topic: Topic, start: Mapping[int, int]) -> Iterator[Any]:
+        name, consumer = self.settings.topic(topic), open_client(KafkaConsumer, self.settings, **_CONSUMER)
+        with closing(consumer), explaining(self.settings, f"read {name}"):
+            consumer.assign([TopicPartition(name, partition) for partition in start])
+            for partition, offset in start.items():
+                consumer.seek(TopicPartition(name, partition), max(0, offset))
+            yield consumer
+
+    def _discard(self, producer: Any) -> None:
+        with self._producing:
+            if producer is None or producer is not self._producer:
+                return
+            self._producer = None
+        with suppress(errors.KafkaError):
+            producer.close(timeout=0)
+
+
+def entries_of(partition: int, records: Iterable[Any]) -> list[Entry]:
+    """From either client's records. Anyone who may write can leave out a key or a value."""
+    return [
+        Entry(
+            partition,
+            record.offset,
+            record.timestamp / 1000,
+            record.key or b"",
+            record.value or b"",
+            dict(record.headers).get(PROOF_HEADER) if record.headers else None,
+        )
+        for record in records
+    ]
+
+
+def _poll(consumer: Any) -> list[Entry]:
+    fetched = consumer.poll(FOLLOW_WAIT * 1000)
+    return [entry for place, records in fetched.items() for entry in entries_of(place.partition, records)]

@@ -1,0 +1,129 @@
+"""A deployment's topics: their settings, and creating, checking and deleting them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Final, NamedTuple
+
+from kafka import errors
+from kafka.admin import ConfigResource
+
+from killcord.errors import KillcordError
+from killcord.log.protocol import COMPACTED, RETENTION, Topic
+from killcord.streams.clients import TIMEOUT, administering, no_topics
+from killcord.streams.settings import KafkaSettings
+
+CHECKPOINTS: Final = "checkpoints"
+"""The workers' state. It is no part of the log: nobody else may read it, as it holds canaries."""
+
+NAMES: Final = (*map(str, Topic), CHECKPOINTS)
+DEFAULT_PARTITIONS: Final = 12
+MAX_RECORD_BYTES: Final = 8_000_000
+
+_MINUTE_MS: Final = 60_000
+# With any other value of these, a promise is broken.
+_ESSENTIAL: Final = ("message.timestamp.type", "cleanup.policy", "compression.type", "unclean.leader.election.enable")
+
+
+class Difference(NamedTuple):
+    text: str
+    essential: bool
+
+
+def topic_settings(name: str) -> dict[str, str]:
+    """
+    >>> topic_settings("audit")["retention.ms"], topic_settings("control")["cleanup.policy"]
+    ('-1', 'compact')
+    """
+    chosen: dict[str, object] = {
+        # An entry's time is when the log received it, whatever its sender's clock said.
+        "message.timestamp.type": "LogAppendTime",
+        # Otherwise one sender could stall every reader with a codec that they lack, or with a bomb.
+        "compression.type": "uncompressed",
+        "unclean.leader.election.enable": "false",
+        "max.message.bytes": 1 << 20 if name == Topic.EVENTS else MAX_RECORD_BYTES,
+    }
+    if name in COMPACTED or name == CHECKPOINTS:
+        # Only closed segments are compacted, and a new owner reads every checkpoint that has not been.
+        chosen |= {"cleanup.policy": "compact", "segment.ms": 10 * _MINUTE_MS, "segment.bytes": 64 << 20}
+        chosen["min.compaction.lag.ms"] = 0 if name == CHECKPOINTS else 10 * _MINUTE_MS
+    else:
+        seconds = RETENTION.get(Topic(name))
+        chosen |= {"cleanup.policy": "delete", "retention.ms": seconds * 1000 if seconds else -1, "retention.bytes": -1}
+    return {key: str(value) for key, value in chosen.items()}
+
+
+def create_topics(settings: KafkaSettings, *, partitions: int | None = None, replicas: int | None = None) -> list[str]:
+    """Create those that are missing, and return their names. By default they match those that exist."""
+    with administering(settings, "create topics") as admin:
+        found = partition_counts(admin, settings)
+        missing = [name for name in NAMES if name not in found]
+        count = next(iter(found.values()), partitions or DEFAULT_PARTITIONS)
+        if partitions not in (None, count):
+            raise KillcordError(f"the topics have {count} partitions; use a new topic prefix for a new size")
+        if not missing:
+            return []
+        brokers = len(admin.describe_cluster()["brokers"])
+        replicas = replicas or min(3, brokers)
+        if replicas > brokers:
+            raise KillcordError(f"{replicas} replicas need as many brokers, and {settings.url} has {brokers}")
+        shape, quorum = {"num_partitions": count, "replication_factor": replicas}, in_sync_setting(replicas)
+        wanted = {settings.topic(name): shape | {"configs": topic_settings(name) | quorum} for name in missing}
+        for result in admin.create_topics(wanted, raise_errors=False)["topics"]:
+            # Workers that start together race to create them.
+            if result["error_code"] not in (0, errors.TopicAlreadyExistsError.errno):
+                raise errors.for_code(result["error_code"])(result["error_message"])
+        admin.wait_for_topics(wanted, timeout_ms=4 * TIMEOUT * 1000)
+        return list(wanted)
+
+
+def in_sync_setting(replicas: int) -> dict[str, str]:
+    """With three replicas, a record is on two brokers before it counts, and one broker may be lost."""
+    return {"min.insync.replicas": str(max(1, replicas - 1))}
+
+
+def check_topics(settings: KafkaSettings) -> list[Difference]:
+    """How the topics differ from what `create_topics` makes."""
+    with administering(settings, "describe the topics") as admin:
+        found = partition_counts(admin, settings)
+        if not found:
+            raise no_topics(settings)
+        resources = [ConfigResource("topic", settings.topic(name)) for name in found]
+        configs = admin.describe_configs(resources, config_filter="all")["topic"]
+    return list(_differences(settings, found, configs))
+
+
+def delete_topics(settings: KafkaSettings) -> None:
+    with administering(settings, "delete topics") as admin:
+        if found := partition_counts(admin, settings):
+            admin.delete_topics([settings.topic(name) for name in found])
+
+
+def partition_counts(admin: Any, settings: KafkaSettings, names: Sequence[str] = NAMES) -> dict[str, int]:
+    """Of the topics that exist."""
+    described = {topic["name"]: topic for topic in admin.describe_topics([settings.topic(name) for name in names])}
+    counts = {}
+    for name in names:
+        topic = described[settings.topic(name)]
+        if topic["error_code"] not in (0, errors.UnknownTopicOrPartitionError.errno):
+            raise errors.for_code(topic["error_code"])(topic["name"])
+        if topic["partitions"]:
+            counts[name] = len(topic["partitions"])
+    return counts
+
+
+def _differences(settings: KafkaSettings, found: dict[str, int], configs: dict[str, Any]) -> Iterator[Difference]:
+    count = min(found.values())
+    for name in NAMES:
+        topic = settings.topic(name)
+        if name not in found:
+            yield Difference(f"{topic} is missing; make it with: killcord topics --create", True)
+            continue
+        if found[name] != count:
+            fix = "which parts agents from their counts and kills; use a new topic prefix for a new size"
+            yield Difference(f"{topic} has {found[name]} partitions and others have {count}, {fix}", True)
+        if not configs.get(topic):
+            yield Difference(f"the settings of {topic} cannot be read; allow DescribeConfigs on it", False)
+            continue
+        for key, wanted in topic_settings(name).items():
+            actual = configs[topic].get(key, {}).get("value", wanted)
+            if actual != wanted:
+                yield Difference(f"{topic} has {key}={actual}; set it to {wanted}", key in _ESSENTIAL)
