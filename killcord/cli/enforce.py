@@ -1,0 +1,104 @@
+"""`killcord enforce`."""
+
+import logging
+import signal
+import threading
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from killcord.cli.options import Url
+from killcord.cli.terminal import say
+from killcord.connect import connect
+from killcord.errors import KillcordError
+from killcord.home import Home
+from killcord.operator import Operator
+
+if TYPE_CHECKING:
+    from killcord.enforce.target import Target
+
+
+def enforce(
+    kubernetes: Annotated[bool, typer.Option("--kubernetes", help="Act on pods labelled killcord/agent.")] = False,
+    namespace: Annotated[list[str] | None, typer.Option(help="Only this namespace. May be repeated.")] = None,
+    kubeconfig: Annotated[str | None, typer.Option(envvar="KUBECONFIG", help="Not needed inside a pod.")] = None,
+    context: Annotated[str | None, typer.Option(help="The kubeconfig's context.")] = None,
+    commands: Annotated[Path | None, typer.Option(help="Act through the shell commands in this YAML file.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="Tells this enforcer's reports from others'. Keep it across restarts.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")] = False,
+    once: Annotated[bool, typer.Option("--once", help="Carry out what is in force now, and exit.")] = False,
+    patience: Annotated[float, typer.Option(min=0, help="Seconds until what is unverified counts as failed.")] = 60,
+    metrics_port: Annotated[int | None, typer.Option(min=1, max=65_535, help="Serve Prometheus metrics.")] = None,
+    host: Annotated[str, typer.Option(help="The address to serve metrics on.")] = "127.0.0.1",
+    url: Url = None,
+) -> None:
+    """Carry out kills and revives on Kubernetes, or through commands of your own.
+
+    Each is checked afterwards, and the result goes on the audit trail.
+
+    Examples:
+
+      killcord enforce --kubernetes --namespace agents
+
+      killcord enforce --commands deploy/enforcers/docker.yaml --dry-run --once
+    """
+    from prometheus_client import start_http_server
+
+    from killcord.enforce.enforcer import Enforcer
+    from killcord.enforce.journal import Journal
+    from killcord.enforce.loop import METRICS, enforce_until, settle
+
+    if kubernetes == (commands is not None):
+        raise KillcordError("choose what to act on: either --kubernetes or --commands FILE")
+    target = _commands(commands, name) if commands else _kubernetes(kubeconfig, context, namespace or [], name)
+    home, logger = Home(), logging.getLogger("killcord")
+    trust, signer = home.trust(), home.enforcer_signer()
+    logger.addHandler(narrator := _Narrator())
+    logger.setLevel(logging.INFO)
+    with closing(connect(url, signer)) as log:
+        operator = None if dry_run else Operator(log, trust, signer)
+        with closing(Enforcer(target, Journal(log, trust, target.name), operator, patience=patience)) as enforcer:
+            try:
+                if once:
+                    settle(enforcer)
+                    if enforcer.failed:
+                        raise KillcordError(f"could not be verified: {', '.join(enforcer.failed)}")
+                    return
+                if metrics_port:
+                    try:
+                        start_http_server(metrics_port, host, METRICS)
+                    except OSError as error:
+                        raise KillcordError(f"cannot listen on {host}:{metrics_port} ({error.strerror})") from None
+                say(f"{'Watching' if dry_run else 'Enforcing'} kills as {target.name}. Ctrl-C stops.")
+                enforce_until(_set_on_signal(), enforcer, log)
+            finally:
+                logger.removeHandler(narrator)
+
+
+def _commands(path: Path, name: str | None) -> "Target":
+    from killcord.enforce.commands import CommandFile, Commands
+
+    return Commands(CommandFile.read(path), name)
+
+
+def _kubernetes(kubeconfig: str | None, context: str | None, namespaces: list[str], name: str | None) -> "Target":
+    from killcord.enforce.cluster import Cluster
+    from killcord.enforce.kubernetes import Kubernetes
+
+    return Kubernetes(Cluster(kubeconfig, context), namespaces, name)
+
+
+def _set_on_signal() -> threading.Event:
+    stopping = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stopping.set())
+    return stopping
+
+
+class _Narrator(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
