@@ -24,6 +24,7 @@ ROLES: Final[Mapping[str, Mapping[str, Sequence[str]]]] = {
     "operator": {"Read": list(Topic), "Write": [Topic.EVENTS, Topic.CONTROL, Topic.CURSORS]},
     "enforcer": {"Read": [Topic.CONTROL], "Write": [Topic.EVENTS, Topic.CONTROL]},
     "subscriber": {"Read": [Topic.ALERTS, Topic.STATUS, Topic.CONTROL, Topic.CURSORS], "Write": [Topic.CURSORS]},
+    "replay": {},
 }
 
 _OPERATIONS: Final = {operation.name.title().replace("_", ""): operation for operation in ACLOperation}
@@ -46,6 +47,9 @@ def grants(settings: KafkaSettings, role: str) -> list[Grant]:
     if role == "worker":
         found.append(Grant("Read", "group", settings.group))
         found.append(Grant("Write", "transactional-id", settings.transactional_id(""), prefixed=True))
+    if role == "replay":
+        kinds = ("topic", "group", "transactional-id")
+        found += [Grant("All", kind, settings.replay_prefix, prefixed=True) for kind in kinds]
     return found
 
 

@@ -57,6 +57,11 @@ class KafkaSettings:
     def group(self) -> str:
         return f"{self.prefix}.workers"
 
+    @property
+    def replay_prefix(self) -> str:
+        """How the prefix of each replay's own topics begins."""
+        return f"{self.prefix}.replay-"
+
     def topic(self, name: str) -> str:
         return f"{self.prefix}.{name}"
 

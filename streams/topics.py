@@ -92,9 +92,11 @@ def check_topics(settings: KafkaSettings) -> list[Difference]:
 
 
 def delete_topics(settings: KafkaSettings) -> None:
+    """The workers' group goes too."""
     with administering(settings, "delete topics") as admin:
         if found := partition_counts(admin, settings):
             admin.delete_topics([settings.topic(name) for name in found])
+        admin.delete_groups([settings.group])
 
 
 def partition_counts(admin: Any, settings: KafkaSettings, names: Sequence[str] = NAMES) -> dict[str, int]:

@@ -57,7 +57,7 @@ def topics(
 def acls(
     roles: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[ROLE=USER]...", help="Roles: agent, worker, operator, enforcer, subscriber."),
+        typer.Argument(metavar="[ROLE=USER]...", help="Roles: agent, worker, operator, enforcer, subscriber, replay."),
     ] = None,
     url: KafkaUrl = None,
     apply: Annotated[bool, typer.Option("--apply", help="Add the ACLs, as a user who may.")] = False,

@@ -1,0 +1,95 @@
+"""The aiokafka clients of one partition's owner."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Final
+
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka.errors import KafkaError
+
+from killcord.log.protocol import Entry
+from killcord.streams.clients import TIMEOUT
+from killcord.streams.log import entries_of
+from killcord.streams.settings import KafkaSettings
+from killcord.streams.topics import MAX_RECORD_BYTES
+
+BATCH_BYTES: Final = 512 << 10
+PATIENCE: Final = 2 * TIMEOUT
+"""Seconds without progress after which an owner starts afresh. aiokafka itself would retry for ever."""
+
+_CLOSE_TIMEOUT: Final = 2
+
+
+@asynccontextmanager
+async def producing(settings: KafkaSettings, transactional_id: str | None = None) -> AsyncIterator[Any]:
+    """Starting a producer with a transactional id fences off every earlier one that had it."""
+    producer = AIOKafkaProducer(
+        **settings.client_options,
+        enable_idempotence=True,
+        transactional_id=transactional_id,
+        max_batch_size=BATCH_BYTES,
+        max_request_size=MAX_RECORD_BYTES,
+        request_timeout_ms=TIMEOUT * 1000,
+    )
+    try:
+        await asyncio.wait_for(producer.start(), PATIENCE)
+        yield producer
+    finally:
+        # `stop` alone waits until everything is delivered, which with no broker is never.
+        for close in (producer.stop, producer._sender.close, producer.client.close):
+            with suppress(KafkaError, TimeoutError):
+                await asyncio.wait_for(close(), _CLOSE_TIMEOUT)
+
+
+class Reader:
+    """Reads one partition at a time, in no group."""
+
+    def __init__(self, settings: KafkaSettings, isolation: str) -> None:
+        self._settings = settings
+        self._consumer = AIOKafkaConsumer(
+            **settings.client_options,
+            auto_offset_reset="earliest",
+            enable_auto_commit=False,
+            fetch_max_wait_ms=50,
+            isolation_level=isolation,
+            request_timeout_ms=TIMEOUT * 1000,
+        )
+
+    async def start(self) -> None:
+        await asyncio.wait_for(self._consumer.start(), PATIENCE)
+
+    async def close(self) -> None:
+        with suppress(KafkaError, TimeoutError):
+            await asyncio.wait_for(self._consumer.stop(), _CLOSE_TIMEOUT)
+
+    async def first(self, name: str, partition: int) -> int:
+        place = TopicPartition(self._settings.topic(name), partition)
+        return int((await self._consumer.beginning_offsets([place]))[place])
+
+    async def end(self, name: str, partition: int) -> int:
+        place = TopicPartition(self._settings.topic(name), partition)
+        return int((await self._consumer.end_offsets([place]))[place])
+
+    async def read(self, name: str, partition: int, end: int | None = None) -> AsyncIterator[list[Entry]]:
+        """Batches of all that lies before `end`, by default all that is there now."""
+        consumer, place = self._consumer, TopicPartition(self._settings.topic(name), partition)
+        consumer.assign([place])
+        end = await self.end(name, partition) if end is None else end
+        async with asyncio.timeout(PATIENCE) as stalled:
+            while await consumer.position(place) < end:
+                if records := (await consumer.getmany(timeout_ms=50)).get(place):
+                    yield [entry for entry in entries_of(partition, records) if entry.offset < end]
+                    stalled.reschedule(asyncio.get_running_loop().time() + PATIENCE)
+        consumer.unsubscribe()
+
+
+@asynccontextmanager
+async def reading(settings: KafkaSettings, *, committed: bool = False) -> AsyncIterator[Reader]:
+    """Only checkpoints are read as `committed`. Among events, an agent's open transaction would hide all that follow."""
+    reader = Reader(settings, "read_committed" if committed else "read_uncommitted")
+    try:
+        await reader.start()
+        yield reader
+    finally:
+        await reader.close()

@@ -1,0 +1,130 @@
+"""Faust's Kafka driver, changed so that each fetch of a partition is one message.
+
+Faust spends several times as long on a message as the engine does on an event. And since every fetch starts from the
+offset that the partition's owner names, no rebalance or seek can skip an event.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Final, cast
+
+from aiokafka import AIOKafkaConsumer, TopicPartition, errors
+from faust.transport.drivers import aiokafka as stock
+from faust.types import TP, Message
+
+from killcord.log.protocol import Entry, Topic
+from killcord.streams.log import entries_of
+
+if TYPE_CHECKING:
+    from killcord.streams.app import MonitorApp
+
+_POLL_MS: Final = 200
+# What one flooded partition can put ahead of another's events.
+_FETCH_BYTES: Final = 512 << 10
+# A worker that is stuck, and whose thread still answers the group, gives up its partitions after this long.
+_STUCK_MS: Final = 20_000
+
+
+@dataclass(slots=True)
+class Batch:
+    """All that a partition holds from `start` up to `end`."""
+
+    partition: int
+    start: int
+    entries: list[Entry]
+    end: int
+    judged: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class FetchingThread(stock.AIOKafkaConsumerThread):
+    """It answers the group from its own thread, so a long batch or checkpoint is not taken for a crash."""
+
+    _positions: dict[TopicPartition, int] | None = None
+    """Where the client stands in each partition of the current assignment. None during a rebalance."""
+
+    async def on_partitions_revoked(self, revoked: set[TP]) -> None:
+        self._positions = None
+        await super().on_partitions_revoked(revoked)
+
+    async def on_partitions_assigned(self, assigned: set[TP], generation_id: int = 0) -> None:
+        consumer = self._ensure_consumer()
+        for place in consumer.assignment():
+            consumer.seek(place, 0)
+            consumer.pause(place)
+        self._positions = dict.fromkeys(consumer.assignment(), 0)
+        await super().on_partitions_assigned(assigned, generation_id)
+
+    async def fetch(self, wanted: Mapping[int, int]) -> list[Batch]:
+        consumer, positions = self._ensure_consumer(), self._positions
+        for place, position in (positions or {}).items():
+            if place.partition not in wanted:
+                consumer.pause(place)
+                continue
+            if position != wanted[place.partition]:
+                consumer.seek(place, wanted[place.partition])
+                cast(dict[TopicPartition, int], positions)[place] = wanted[place.partition]
+            consumer.resume(place)
+        fetched = await consumer.getmany(timeout_ms=_POLL_MS)
+        if positions is None or positions is not self._positions:
+            # Nothing can have come from a new assignment, whose partitions are all paused.
+            return []
+        batches = []
+        for place, start in positions.items():
+            end = positions[place] = await consumer.position(place)
+            if end != start:
+                batches.append(Batch(place.partition, start, entries_of(place.partition, fetched.get(place, ())), end))
+        return batches
+
+    def _create_worker_consumer(self, transport: Any) -> Any:
+        app = cast("MonitorApp", self.app)
+        session_ms = int(app.conf.broker_session_timeout * 1000)
+        return AIOKafkaConsumer(
+            **app.kafka.client_options,
+            group_id=app.kafka.group,
+            partition_assignment_strategy=[app.assignor],
+            enable_auto_commit=False,
+            auto_offset_reset="none",
+            fetch_max_wait_ms=_POLL_MS,
+            max_partition_fetch_bytes=_FETCH_BYTES,
+            session_timeout_ms=session_ms,
+            heartbeat_interval_ms=min(500, session_ms // 4),
+            max_poll_interval_ms=_STUCK_MS,
+            rebalance_timeout_ms=_STUCK_MS,
+            request_timeout_ms=max(_STUCK_MS, session_ms) + 5000,
+            metadata_max_age_ms=5000,
+        )
+
+
+class BatchConsumer(stock.Consumer):
+    _thread: FetchingThread
+
+    async def getmany(self, timeout: float) -> AsyncIterator[tuple[TP, Message]]:
+        app = cast("MonitorApp", self.app)
+        owners, topic = app.owners, app.kafka.topic(Topic.EVENTS)
+        try:
+            batches = await self._thread.call_thread(self._thread.fetch, owners.positions())
+        except errors.OffsetOutOfRangeError as error:
+            for place in error.args[0]:
+                owners.restart(place.partition, error)
+            return
+        except Exception as error:
+            if not app.should_stop:
+                owners.report(error, "fetching events")
+            await asyncio.sleep(_POLL_MS / 1000)
+            return
+        self._read_offset.clear()  # Faust would drop a batch that a restarted owner needs again
+        for batch in batches:
+            place, value = TP(topic, batch.partition), cast(bytes, batch)
+            yield place, Message(topic, batch.partition, batch.start, 0, 0, None, None, value, None, 0, 0, place)
+            await batch.judged.wait()
+
+    def verify_event_path(self, now: float, tp: TP) -> None:
+        """Faust's watchdog takes a partition whose offsets it does not commit for one that is stuck."""
+
+    def _new_consumer_thread(self) -> FetchingThread:
+        return FetchingThread(self, loop=self.loop, beacon=self.beacon)
+
+
+class BatchTransport(stock.Transport):
+    Consumer = BatchConsumer

@@ -1,0 +1,95 @@
+"""A worker's life: check the topics, run the Faust app beside a health endpoint, and hand over at the end."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Final
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from killcord.errors import KillcordError
+from killcord.log.protocol import LogUnavailable, Topic
+from killcord.monitor import MonitorSetup
+from killcord.streams.app import MonitorApp
+from killcord.streams.clients import administering, no_topics
+from killcord.streams.owners import Owners
+from killcord.streams.settings import KafkaSettings
+from killcord.streams.topics import check_topics, create_topics, partition_counts
+
+_STOP_TIMEOUT: Final = 10
+_log: Final = logging.getLogger("killcord")
+
+
+def prepare_topics(settings: KafkaSettings) -> int:
+    """Create the topics if there are none and this login may, refuse any that would break a promise, and count."""
+    with administering(settings, "describe the topics") as admin:
+        found = partition_counts(admin, settings)
+    if not found:
+        try:
+            create_topics(settings)
+        except LogUnavailable as error:
+            raise (no_topics(settings) if error.unauthorized else error) from None
+        return prepare_topics(settings)
+    for difference in check_topics(settings):
+        if difference.essential:
+            raise KillcordError(difference.text)
+        _log.warning("%s", difference.text)
+    return found[Topic.EVENTS]
+
+
+@asynccontextmanager
+async def working(settings: KafkaSettings, owners: Owners, *, session_timeout: float = 10) -> AsyncIterator[None]:
+    """Be a member of the group. Leaving takes a last checkpoint, and tells the group, so that nobody waits."""
+    app = MonitorApp(settings, owners, session_timeout=session_timeout)
+    try:
+        await app.start()
+        yield
+        await owners.hand_over()
+    finally:
+        await owners.close()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(app.stop(), _STOP_TIMEOUT)
+
+
+async def run_worker(
+    settings: KafkaSettings, setup: MonitorSetup, stop: asyncio.Event, *, host: str, port: int, session_timeout: float
+) -> None:
+    """Work until `stop` is set, or raise what made it impossible."""
+    owners = Owners(settings, setup, await asyncio.to_thread(prepare_topics, settings))
+    async with _reporting(owners, host, port), working(settings, owners, session_timeout=session_timeout):
+        owners.failure.add_done_callback(lambda _: stop.set())
+        await stop.wait()
+        if owners.failure.done():
+            raise owners.failure.result()
+
+
+@asynccontextmanager
+async def _reporting(owners: Owners, host: str, port: int) -> AsyncIterator[None]:
+    async def alive(_: web.Request) -> web.Response:
+        """It shares the loop that judges, so an answer shows that the worker is not stuck."""
+        return web.Response(text="ok\n")
+
+    async def ready(_: web.Request) -> web.Response:
+        trouble = owners.trouble()
+        return web.Response(text=f"{trouble or 'ok'}\n", status=503 if trouble else 200)
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    app = web.Application()
+    app.add_routes([web.get("/healthz", alive), web.get("/readyz", ready), web.get("/metrics", metrics)])
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host, port).start()
+        except OSError as error:
+            why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise KillcordError(f"cannot listen on {host}:{port} ({why}); choose another --port or --host") from None
+        _log.info("Metrics and health are at http://%s:%d/metrics, /healthz and /readyz", *runner.addresses[0][:2])
+        yield
+    finally:
+        await runner.cleanup()
