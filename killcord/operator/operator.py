@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Iterable
 from contextlib import closing, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
@@ -16,7 +17,7 @@ from killcord.log.control import MARKER_KEY, ControlState, control_record, read_
 from killcord.log.partitions import partition_of
 from killcord.log.protocol import Log, LogUnavailable, Record, Topic
 from killcord.records.control import AnyOrder, Enforcement, KeyChange, Kill, PolicyChange, PolicyInForce, Relay, Revive
-from killcord.records.keyring import Untrusted, parse_envelope
+from killcord.records.keyring import Keyring, Untrusted, parse_envelope
 from killcord.records.signing import Signer, Trust
 from killcord.records.status import AgentStatus
 
@@ -32,11 +33,11 @@ def connect_as_operator(url: str | None = None) -> Log:
     return connect(url, Home().operator_signer() if chosen_url(url).startswith("http") else None)
 
 
-def connect_to_read(url: str | None = None) -> Log:
+def connect_to_read(url: str | None = None, topic: Topic = Topic.ALERTS) -> Log:
     """The log, for alerts and status. Only a gateway beyond loopback wants an operator's key for those."""
     log = connect(url)
     try:
-        log.offsets(Topic.ALERTS)
+        log.offsets(topic)
     except LogUnavailable as error:
         if not error.unauthorized:
             raise
@@ -47,7 +48,12 @@ def connect_to_read(url: str | None = None) -> Log:
 class Operator:
     def __init__(self, log: Log, trust: Trust, signer: Signer) -> None:
         self.log, self.trust, self.signer = log, trust, signer
-        self.name = next((key.name for key in trust.keys if key.id == signer.key_id), user_name())
+
+    @cached_property
+    def name(self) -> str:
+        """The name under which the key is trusted, from the start or since."""
+        key = Keyring(self.trust).keys.get(self.signer.key_id) or self.control("").keyring.keys.get(self.signer.key_id)
+        return key.name if key else user_name()
 
     @classmethod
     def connect(cls, url: str | None = None, home: Path | str | None = None) -> Self:
