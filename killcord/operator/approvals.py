@@ -1,0 +1,88 @@
+"""Answering a held call.
+
+The signed hold has only a digest of the call, since other agents can read it. The arguments come from the finding,
+which is not signed, so they are shown only if they have that digest.
+"""
+
+import time
+from contextlib import closing, suppress
+from typing import Any, Final
+
+from pydantic import BaseModel, ValidationError
+
+from killcord.errors import KillcordError
+from killcord.log.control import read_control
+from killcord.log.partitions import partition_of
+from killcord.log.protocol import Log, Topic
+from killcord.operator.operator import Operator
+from killcord.operator.overview import Overview
+from killcord.records.control import Approval, Hold
+from killcord.records.findings import Finding
+from killcord.records.keyring import Untrusted, parse_envelope
+from killcord.records.payloads import digest_of
+from killcord.records.signing import Trust
+
+_CLOCK_SKEW: Final = 300
+
+
+class HeldCall(BaseModel, frozen=True):
+    hold: Hold
+    args: Any
+    """Exactly what an approval lets through."""
+
+
+def waiting_holds(log: Log, trust: Trust) -> list[Hold]:
+    """The oldest first."""
+    overview = Overview.load(log, trust)
+    return sorted((hold for name in overview.statuses for hold in overview.view(name).holds), key=lambda it: it.ts)
+
+
+def find_hold(log: Log, trust: Trust, hold_id: str, *, agent: str | None = None) -> Hold:
+    """As the monitor signed it. Naming the agent saves reading the other partitions."""
+    controls = read_control(log, trust, agent)
+    with closing(log.read(Topic.AUDIT, dict.fromkeys(controls, 0))) as entries:
+        for entry in entries:
+            if hold_id.encode() in entry.value:
+                with suppress(Untrusted):
+                    record = controls[entry.partition].keyring.open(parse_envelope(entry.value), vouched=True)
+                    if isinstance(record, Hold) and record.id == hold_id:
+                        return record
+    raise KillcordError(f"there is no held call {hold_id}; list them with: killcord approve")
+
+
+def held_call(log: Log, hold: Hold) -> HeldCall:
+    partition = partition_of(hold.agent, log.partitions())
+    start = log.offsets(Topic.ALERTS, since=hold.ts - _CLOCK_SKEW)[partition]
+    with closing(log.read(Topic.ALERTS, {partition: start})) as entries:
+        for entry in entries:
+            if hold.finding.encode() in entry.value:
+                with suppress(ValidationError):
+                    args = Finding.model_validate_json(entry.value).evidence.get("args")
+                    if digest_of(hold.session or "", hold.tool, args) == hold.digest:
+                        return HeldCall(hold=hold, args=args)
+    raise KillcordError(f"no finding has the arguments that the monitor signed for {hold.id}, so it can only be denied")
+
+
+def check_waiting(hold: Hold) -> None:
+    if hold.expires <= time.time():
+        raise KillcordError(f"{hold.id} has expired, so the call was refused; the agent must ask again")
+
+
+def approve(operator: Operator, call: HeldCall, *, reason: str = "", target: str | None = None) -> Approval:
+    """Let that one call through, once. `target` is what the approver typed, if the hold has one."""
+    check_waiting(call.hold)
+    if call.hold.target not in (None, target):
+        raise KillcordError("the target was not retyped exactly, so nothing was approved")
+    return _answer(operator, call.hold, approved=True, reason=reason, target=target)
+
+
+def deny(operator: Operator, hold: Hold, *, reason: str = "") -> Approval:
+    """It also takes back an approval that has not been used."""
+    check_waiting(hold)
+    return _answer(operator, hold, approved=False, reason=reason)
+
+
+def _answer(operator: Operator, hold: Hold, **answer: Any) -> Approval:
+    approval = operator.order(Approval, agent=hold.agent, hold=hold.id, digest=hold.digest, **answer)
+    operator.send_and_wait(approval)
+    return approval

@@ -1,0 +1,94 @@
+"""Why a finding, kill, breaker or hold came about."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Final
+
+from pydantic import BaseModel, ValidationError
+
+from killcord.errors import KillcordError
+from killcord.log.control import read_control
+from killcord.log.protocol import Entry, Log, Topic
+from killcord.operator.lead_up import Step, lead_up
+from killcord.records.control import Kill, Revive
+from killcord.records.findings import ALERT, Alert, Finding, Resolution
+from killcord.records.signing import Trust
+
+_SHORTEST_PREFIX: Final = 6
+_ABOUT_THE_AGENT: Final = frozenset({"limit", "ewma", "cusum", "spawn", "escalation"})
+"""Kinds whose findings name the session that happened to come last, though all of them played a part."""
+
+
+class Explanation(BaseModel, frozen=True):
+    finding: Finding
+    resolution: Resolution | None
+    kill: Kill | None
+    """The signed kill, stop or quarantine that followed."""
+    revive: Revive | None
+    steps: tuple[Step, ...]
+    """The calls and messages that led to it, oldest first. Empty once the events topic has dropped them."""
+
+
+def explain(log: Log, trust: Trust, wanted: str, *, steps: int = 20) -> Explanation:
+    """`wanted` is the id of a finding, kill, breaker or hold, or enough of its start to tell it from the rest."""
+    controls = read_control(log, trust).values()
+    kills = {kill.id: kill for control in controls for kill, _ in control.kills.values()}
+    found = _findings(log, wanted)
+    for kill in kills.values():
+        # A kill outlasts its finding, and an operator's has none while the monitor is down.
+        if _names(wanted, kill.id, kill.finding):
+            found.setdefault(kill.id, (_finding_of(kill), None))
+    if not found:
+        raise KillcordError(f"there is no finding, kill, breaker or hold {wanted}; see: killcord alerts")
+    if len(found) > 1:
+        raise KillcordError(f"{wanted} could be {' or '.join(sorted(found)[:3])}; give more of the id")
+    ((finding, entry),) = found.values()
+    decision = finding.decision or ""
+    session = None if finding.kind in _ABOUT_THE_AGENT else finding.session
+    return Explanation(
+        finding=finding,
+        resolution=_resolution(log, decision, entry) if decision and entry else None,
+        kill=kills.get(decision),
+        revive=next((control.revives[decision][0] for control in controls if decision in control.revives), None),
+        steps=lead_up(log, finding, session=session, published=entry.ts if entry else finding.ts, count=steps),
+    )
+
+
+def _names(wanted: str, *ids: str | None) -> bool:
+    return any(it == wanted or (len(wanted) >= _SHORTEST_PREFIX and it.startswith(wanted)) for it in ids if it)
+
+
+def _findings(log: Log, wanted: str) -> dict[str, tuple[Finding, Entry | None]]:
+    found: dict[str, tuple[Finding, Entry | None]] = {}
+    for alert, entry in _mentioning(wanted, log.read(Topic.ALERTS)):
+        if isinstance(alert, Finding) and _names(wanted, alert.id, alert.decision):
+            found.setdefault(alert.decision or alert.id, (alert, entry))
+    return found
+
+
+def _resolution(log: Log, decision: str, after: Entry) -> Resolution | None:
+    later = _mentioning(decision, log.read(Topic.ALERTS, {after.partition: after.offset}))
+    resolutions = [alert for alert, _ in later if isinstance(alert, Resolution) and alert.decision == decision]
+    return resolutions[-1] if resolutions else None
+
+
+def _mentioning(text: str, entries: Iterable[Entry]) -> Iterable[tuple[Alert, Entry]]:
+    needle = text.encode(errors="replace")
+    for entry in entries:
+        if needle in entry.value:
+            with suppress(ValidationError):
+                yield ALERT.validate_json(entry.value), entry
+
+
+def _finding_of(kill: Kill) -> Finding:
+    return Finding(
+        id=kill.finding or f"f-{kill.id}",
+        agent=kill.agent,
+        session=kill.session or None,
+        ts=kill.ts,
+        rule=kill.rule or "operator",
+        kind="unknown" if kill.rule else "operator",
+        response=kill.level,
+        message=kill.reason if kill.rule else f"{kill.by} ordered it: {kill.reason}",
+        decision=kill.id,
+    )
