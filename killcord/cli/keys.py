@@ -1,0 +1,165 @@
+"""killcord keys and killcord enroll"""
+
+import os
+import shlex
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, Final, Literal
+
+import typer
+
+from killcord.cli.alerts import say_json
+from killcord.cli.options import AsJson, Reason, Url
+from killcord.cli.terminal import complain, say
+from killcord.errors import KillcordError
+from killcord.home import Home, read_key, write_key
+from killcord.records.signing import Signer
+
+Role = Annotated[Literal["operator", "monitor", "enforcer"], typer.Option(help="What the key may sign.")]
+
+app: Final = typer.Typer(no_args_is_help=True, help="List, add, rotate and revoke the deployment's keys.")
+
+
+@app.command("list")
+def list_keys(as_json: AsJson = False, url: Url = None) -> None:
+    """Show every key that the deployment trusts or once did.
+
+    killcord keys list
+    """
+    from killcord.operator import connect_to_read, keys
+
+    trust = Home().trust()
+    with closing(connect_to_read(url)) as log:
+        views = keys.list_keys(log, trust)
+    for key in views:
+        if as_json:
+            say_json(key.model_dump())
+        else:
+            origin = f"  (added by {key.added_by})" if key.added_by else ""
+            say(f"{key.id}  {key.role:8}  {'revoked' if key.revoked else 'trusted'}  {key.name}{origin}")
+
+
+@app.command()
+def new(
+    file: Annotated[Path, typer.Argument(help="Where to write the private key.")],
+    protect: Annotated[bool, typer.Option("--passphrase", help="Protect it with a passphrase.")] = False,
+) -> None:
+    """Make a key, and print its public half for an operator to add. It needs no deployment.
+
+    killcord keys new ~/.config/killcord/ann.key --passphrase
+    """
+    signer = Signer.generate("")
+    write_key(file, signer, _new_passphrase() if protect else None)
+    say(signer.public_key("operator", "").key)
+    complain(f"have an operator run `killcord keys add NAME` with that line, and set KILLCORD_OPERATOR_KEY={file}")
+
+
+@app.command()
+def add(
+    name: Annotated[str, typer.Argument(help="Whose it is. The audit trail shows this name.")],
+    public_key: Annotated[str, typer.Argument(help="As `killcord keys new` printed it.")],
+    reason: Reason,
+    role: Role = "operator",
+    url: Url = None,
+) -> None:
+    """Trust another key.
+
+    killcord keys add ann MCRbz3K0Hq8uJvXe1yPp5nTgWd7LsA2fYk9oUc4iEhQ= --reason "joins the rota"
+    """
+    from killcord.operator import Operator, keys
+
+    operator = Operator.connect(url)
+    with closing(operator.log):
+        added = keys.add_key(operator, role=role, name=name, key=public_key, reason=reason)
+    say(f"Added {added.id}, the {role} key of {name}.")
+
+
+@app.command()
+def rotate(reason: Reason, role: Role = "operator", url: Url = None) -> None:
+    """Replace your own key, or the monitor's or enforcer's, in its file.
+
+    killcord keys rotate --reason "every 90 days"
+
+    killcord keys rotate --role monitor --reason "a worker's disk was lost"
+    """
+    from killcord.operator import Operator, keys
+
+    home, operator = Home(), Operator.connect(url)
+    with closing(operator.log):
+        if role == "operator":
+            path = home.operator_key_file
+            passphrase = _new_passphrase() if b"ENCRYPTED" in path.read_bytes() else None
+            fresh = keys.rotate_own_key(operator, path, url, reason=reason, passphrase=passphrase)
+            say(f"{path} now holds {fresh.key_id}, and {operator.signer.key_id} is revoked.")
+        else:
+            path = home.monitor_key_file if role == "monitor" else home.enforcer_key_file
+            old = read_key(path, operator.trust.deployment, "set KILLCORD_HOME to the deployment's folder")
+            fresh = keys.rotate_key(operator, old, path, reason=reason)
+            say(f"{path} now holds {fresh.key_id}. Restart every {role} with that file, and then run:")
+            say(f"killcord keys revoke {old.key_id} --reason {shlex.quote(reason)}")
+
+
+@app.command()
+def revoke(
+    key_id: Annotated[str, typer.Argument(metavar="ID", help="As `killcord keys list` shows it.")],
+    reason: Reason,
+    url: Url = None,
+) -> None:
+    """Stop trusting a key, for good. The kills and revives that it has signed stand.
+
+    killcord keys revoke 3b9f6c1d0a7e4852 --reason "the laptop was stolen"
+    """
+    from killcord.operator import Operator, keys
+
+    operator = Operator.connect(url)
+    with closing(operator.log):
+        vouched = [
+            it for it in keys.list_keys(operator.log, operator.trust) if it.added_by == key_id and not it.revoked
+        ]
+        keys.revoke_key(operator, key_id, reason=reason)
+    say(f"Revoked {key_id}.")
+    for key in vouched:
+        say(f"It had added {key.id}, the {key.role} key of {key.name}, which is still trusted.")
+
+
+@app.command()
+def passphrase(remove: Annotated[bool, typer.Option("--remove", help="Leave it unprotected.")] = False) -> None:
+    """Set, change or remove the passphrase of your operator's key.
+
+    killcord keys passphrase
+    """
+    from killcord.operator import keys
+
+    home = Home()
+    keys.set_passphrase(home.operator_key_file, home.operator_signer(), None if remove else _new_passphrase())
+    say(f"{home.operator_key_file} has {'no' if remove else 'a new'} passphrase.")
+
+
+def enroll(
+    agent: Annotated[str, typer.Argument(help="The only name that the credential can speak under.")],
+    env: Annotated[bool, typer.Option("--env", help="Print the name and trusted keys too, for a shell.")] = False,
+) -> None:
+    """Issue an agent's credential. The monitor insists on it when the policy says `identity: required`.
+
+    export KILLCORD_CREDENTIAL=$(killcord enroll billing)
+
+    killcord enroll billing --env > billing.env
+    """
+    from killcord.operator import keys
+
+    home = Home()
+    token = keys.enroll(home, agent).token
+    if not env:
+        say(token)
+        return
+    for name, value in {"AGENT": agent, "CREDENTIAL": token, "TRUST": home.trust().model_dump_json()}.items():
+        say(f"KILLCORD_{name}={shlex.quote(value)}")
+
+
+def _new_passphrase() -> str:
+    if chosen := os.environ.get("KILLCORD_NEW_PASSPHRASE"):
+        return chosen
+    if not sys.stdin.isatty():
+        raise KillcordError("a new passphrase is needed; run this in a terminal, or set KILLCORD_NEW_PASSPHRASE")
+    return str(typer.prompt("New passphrase", hide_input=True, confirmation_prompt=True, err=True))

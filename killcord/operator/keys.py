@@ -1,0 +1,135 @@
+"""Changing which keys a deployment trusts. What a key signed before it was revoked stands."""
+
+import secrets
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Final
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from killcord.connect import connect
+from killcord.errors import KillcordError, first_problem
+from killcord.home import Home, write_key
+from killcord.log.control import HEARTBEAT_KEY, read_control
+from killcord.log.protocol import Log, Topic
+from killcord.operator.operator import Operator
+from killcord.records.control import KeyChange
+from killcord.records.events import AgentName
+from killcord.records.identity import Credential
+from killcord.records.keyring import Untrusted, parse_envelope, unverified
+from killcord.records.signing import PublicKey, Role, Signer, Trust
+
+_HEARTBEAT_WAIT: Final = 30
+
+
+class KeyView(BaseModel, frozen=True):
+    id: str
+    role: Role
+    name: str
+    key: str
+    revoked: bool
+    added_by: str | None
+    """The id of the key that vouched for it. None for the deployment's first keys."""
+
+
+def list_keys(log: Log, trust: Trust) -> list[KeyView]:
+    """A key counts as revoked only once every partition has revoked it."""
+    controls, views = read_control(log, trust).values(), {}
+    for control in controls:
+        changes = [(unverified(envelope), envelope.key) for envelope in reversed(control.key_changes.values())]
+        sponsors = {change.add.id: by for change, by in changes if isinstance(change, KeyChange) and change.add}
+        for key in control.keyring.keys.values():
+            revoked = all(key.id in other.keyring.revoked for other in controls)
+            views[key.id] = KeyView(id=key.id, revoked=revoked, added_by=sponsors.get(key.id), **key.model_dump())
+    return list(views.values())
+
+
+def add_key(operator: Operator, *, role: str, name: str, key: str, reason: str) -> PublicKey:
+    """Trust a public key, given in base64."""
+    try:
+        public = PublicKey.model_validate({"role": role, "name": _checked(name), "key": key.strip()})
+    except ValidationError as error:
+        raise KillcordError(f"{first_problem(error)}; `killcord keys new` prints a public key") from None
+    for known in list_keys(operator.log, operator.trust):
+        if known.id == public.id and (known.revoked or (known.role, known.name) != (role, name)):
+            state = "was revoked" if known.revoked else f"is already the {known.role} key of {known.name}"
+            raise KillcordError(f"{known.id} {state}; make a new one with: killcord keys new")
+    operator.send_and_wait(operator.order(KeyChange, add=public, reason=reason))
+    return public
+
+
+def revoke_key(operator: Operator, key_id: str, *, reason: str) -> None:
+    known = next((key for key in list_keys(operator.log, operator.trust) if key.id == key_id), None)
+    if known is None or known.revoked:
+        raise KillcordError(f"there is no trusted key {key_id}; see: killcord keys list")
+    if known.role == "monitor" and key_id in _heartbeat_signers(operator.log):
+        raise KillcordError(
+            f"a monitor still signs with {key_id}, and revoking it would stop every agent;"
+            " run `killcord keys rotate --role monitor` and restart the monitors first"
+        )
+    operator.send_and_wait(operator.order(KeyChange, revoke=key_id, reason=reason))
+
+
+def rotate_key(operator: Operator, old: Signer, path: Path, *, reason: str, passphrase: str | None = None) -> Signer:
+    """Trust a new key under the old one's name, and put it in the old one's file. The old one is not yet revoked.
+
+    The file changes only once the new key is trusted, so an interruption leaves a key that works.
+    """
+    known = next((key for key in list_keys(operator.log, operator.trust) if key.id == old.key_id), None)
+    if known is None:
+        raise KillcordError(f"{path} is not a key of this deployment")
+    new = Signer.generate(old.deployment)
+    draft = _write_beside(path, new, passphrase)
+    try:
+        public = new.public_key(known.role, known.name)
+        add_key(operator, role=public.role, name=public.name, key=public.key, reason=reason)
+        draft.replace(path.resolve())
+    finally:
+        draft.unlink(missing_ok=True)
+    return new
+
+
+def rotate_own_key(operator: Operator, path: Path, url: str | None, *, reason: str, passphrase: str | None) -> Signer:
+    """The new key signs the old one's revocation, which proves that it works."""
+    new = rotate_key(operator, operator.signer, path, reason=reason, passphrase=passphrase)
+    with closing(connect(url, new)) as log:
+        revoke_key(Operator(log, operator.trust, new), operator.signer.key_id, reason=reason)
+    return new
+
+
+def set_passphrase(path: Path, signer: Signer, passphrase: str | None) -> None:
+    _write_beside(path, signer, passphrase).replace(path.resolve())
+
+
+def enroll(home: Home, agent: str) -> Credential:
+    """The same name always gets the same credential."""
+    return Credential.issue(home.identity_key(), _checked(agent))
+
+
+def _heartbeat_signers(log: Log) -> set[str]:
+    """From the next heartbeat of each partition. Older ones may be from a monitor that has since been replaced."""
+    ends, signers = log.offsets(Topic.CONTROL), {}
+    deadline = time.monotonic() + _HEARTBEAT_WAIT
+    with closing(log.follow(Topic.CONTROL, ends)) as batches:
+        while len(signers) < len(ends):
+            if time.monotonic() > deadline:
+                raise KillcordError("no monitor is running, so nothing was revoked; start it, and try again")
+            for entry in next(batches):
+                if entry.key == HEARTBEAT_KEY:
+                    with suppress(Untrusted):
+                        signers[entry.partition] = parse_envelope(entry.value).key
+    return set(signers.values())
+
+
+def _write_beside(path: Path, signer: Signer, passphrase: str | None) -> Path:
+    draft = path.resolve().with_name(f".{path.name}.{secrets.token_hex(4)}")
+    write_key(draft, signer, passphrase)
+    return draft
+
+
+def _checked(name: str) -> str:
+    try:
+        return TypeAdapter(AgentName).validate_python(name)
+    except ValidationError:
+        raise KillcordError("a name has 1 to 256 characters, and no control characters") from None

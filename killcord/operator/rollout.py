@@ -1,0 +1,107 @@
+"""Rolling a policy out to running monitors and guards."""
+
+import difflib
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from killcord.errors import KillcordError, first_problem
+from killcord.log.control import read_control
+from killcord.log.protocol import Log
+from killcord.operator.operator import Operator
+from killcord.policy import Policy
+from killcord.records.control import PolicyChange, PolicyInForce
+from killcord.records.payloads import digest_of
+from killcord.records.signing import Trust
+
+
+@dataclass(frozen=True)
+class Deployed:
+    """The newest policy in force, as far as it is published: canaries are not."""
+
+    record: PolicyInForce
+    policy: Policy
+    whole: bool
+    """It has no canaries, so `policy` is all of it."""
+    behind: tuple[int, ...]
+    """The partitions that still run another."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What applying a policy would change."""
+
+    policy: Policy
+    current: Deployed
+
+    @property
+    def changes_nothing(self) -> bool:
+        return self.policy.digest == self.current.record.digest and not self.current.behind
+
+    @property
+    def diff(self) -> list[str]:
+        """Between the two as guards get them, so that no canary is printed."""
+        old, new = (as_yaml(it).splitlines() for it in (self.current.record.policy, self.policy.for_guards()))
+        lines = difflib.unified_diff(old, new, f"version {self.current.record.version}", "new", n=0, lineterm="")
+        return [line for line in lines if not line.startswith("@@")]
+
+    @property
+    def kept(self) -> list[str]:
+        """The rules that keep their counts and baselines."""
+        known = {rule.state_key for rule in self.current.policy.rules.values()}
+        return [name for name, rule in self.policy.rules.items() if rule.state_key in known]
+
+    @property
+    def afresh(self) -> list[str]:
+        return [name for name, rule in self.policy.rules.items() if name not in self.kept and not rule.secret]
+
+    @property
+    def canaries(self) -> list[str]:
+        return [name for name, rule in self.policy.rules.items() if rule.secret]
+
+
+def deployed(log: Log, trust: Trust) -> Deployed:
+    records = {partition: control.policy for partition, control in read_control(log, trust).items()}
+    newest = max(filter(None, records.values()), key=lambda record: record.version, default=None)
+    if newest is None:
+        raise KillcordError("no policy is in force, as no monitor has run yet; start `killcord serve` or a worker")
+    try:
+        published = Policy.model_validate(newest.policy)
+    except ValidationError as error:
+        raise KillcordError(f"cannot read the policy in force ({first_problem(error)}); upgrade killcord") from None
+    # Publishing adds tools to `confirm`. If the digest is right without them, it took nothing away.
+    added = len(published.for_guards()["confirm"]) - len(published.confirm)
+    original = newest.policy | {"confirm": published.confirm[: len(published.confirm) - added]}
+    whole = digest_of(original) == newest.digest
+    behind = [partition for partition, it in records.items() if it is None or it.digest != newest.digest]
+    return Deployed(newest, Policy.model_validate(original) if whole else published, whole, tuple(behind))
+
+
+def apply(operator: Operator, policy: Policy, *, replaces: int, reason: str) -> PolicyChange:
+    """Put a policy in force, provided that `replaces` is still the version in force."""
+    current = deployed(operator.log, operator.trust).record
+    if current.version != replaces:
+        raise KillcordError(
+            f"version {current.version}, by {current.by}, is in force, not {replaces};"
+            " look at it with `killcord policy show` before you replace it"
+        )
+    change = operator.order(PolicyChange, version=replaces + 1, policy=policy.document(), reason=reason)
+    # The first partition settles a race between two operators, so that they cannot each win a part of the fleet.
+    operator.send_and_wait(change, partitions=[0])
+    if rest := range(1, operator.log.partitions()):
+        operator.send_and_wait(change, partitions=rest)
+    return change
+
+
+def as_yaml(document: dict[str, Any]) -> str:
+    """A line for each setting and each rule, so that a diff's lines explain themselves."""
+
+    def entry(key: str, value: Any) -> str:
+        flow: str = yaml.safe_dump({key: value}, default_flow_style=True, sort_keys=False, width=2**30)
+        return flow.strip()[1:-1]
+
+    lines = [entry(key, value) for key, value in document.items() if key != "rules"]
+    rules = [f"  {entry(name, settings)}" for name, settings in document["rules"].items()]
+    return "\n".join([*lines, "rules:" if rules else "rules: {}", *rules]) + "\n"
