@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Final, Literal, NamedTuple
 
 from killcord.detectors.destinations import destinations_in, phrases_in, plain
+from killcord.detectors.fields import fields_of
 from killcord.detectors.provenance import Provenance, mark_of
 from killcord.detectors.trust import Domains, Trust
 from killcord.records.events import Call, Message, Outcome
@@ -67,6 +68,8 @@ class Taint(Rule[TaintState]):
     """The names of the arguments to look at. By default, all of them."""
     trusted_tools: Globs = ()
     """What these return counts as the user's word, like an address book."""
+    trusted_fields: dict[str, Globs] = field(default_factory=dict)
+    """By tool, the fields of its result that count as the user's word although the rest does not."""
     trusted_domains: Domains = ()
     trusted_paths: Globs = ()
 
@@ -84,7 +87,7 @@ class Taint(Rule[TaintState]):
 
     @cached_property
     def watches(self) -> Callable[[str], object]:
-        return matcher([*self.sources, *self.sinks, *self.trusted_tools])
+        return matcher([*self.sources, *self.sinks, *self.trusted_tools, *self.trusted_fields])
 
     @cached_property
     def _is_source(self) -> Callable[[str], object]:
@@ -99,14 +102,19 @@ class Taint(Rule[TaintState]):
         return matcher(self.trusted_tools)
 
     @cached_property
+    def _field_patterns(self) -> list[tuple[Callable[[str], object], tuple[str, ...]]]:
+        return [(matcher([tool]), names) for tool, names in self.trusted_fields.items()]
+
+    @cached_property
     def _trust(self) -> Trust:
         return Trust(self.trusted_domains, self.trusted_paths)
 
     def on_call(self, state: TaintState, call: Call, attempt: Attempt, now: float) -> Hit | None:
-        if self._is_trusted(call.tool) or self._reads_trusted_place(call):
+        trusted = bool(self._is_trusted(call.tool)) or self._reads_trusted_place(call)
+        if trusted or self._fields_for(call.tool):
             # A look-up that repeats its question, as in "no contact eve@evil.test", vouches for nothing in it.
             echoes = sorted(set(self._marks(call.args)))
-            attempt.notes[self.name] = echoes if len(echoes) <= _MAX_ECHOES else None
+            attempt.notes[self.name] = [trusted, echoes if len(echoes) <= _MAX_ECHOES else None]
         if not (state.known.sources and self._is_sink(call.tool)):
             return None
         suspect = next(self._suspects(state.known, call), None)
@@ -119,10 +127,11 @@ class Taint(Rule[TaintState]):
         return Hit(f"{call.tool} {suspect.clause}", evidence, fresh=fresh, at_most=suspect.at_most)
 
     def on_outcome(self, state: TaintState, outcome: Outcome, attempt: Attempt, now: float) -> Hit | None:
-        if self.name in attempt.notes:
-            if (echoes := attempt.notes[self.name]) is not None and outcome.outcome != "error":
-                state.known.vouch(mark for mark in self._marks(outcome.result) if mark not in echoes)
-        elif self._is_source(attempt.tool):
+        trusted, echoes = attempt.notes.get(self.name, (False, None))
+        if echoes is not None and outcome.outcome != "error":
+            reliable = outcome.result if trusted else fields_of(outcome.result, self._fields_for(attempt.tool))
+            state.known.vouch(mark for mark in self._marks(reliable) if mark not in echoes)
+        if not trusted and self._is_source(attempt.tool):
             state.known.distrust(attempt.tool, self._marks(outcome.result) if self.when == "copied" else ())
             if self.when != "copied" or outcome.result is None or outcome.clipped or outcome.result_digest:
                 state.known.partial = True
@@ -144,6 +153,9 @@ class Taint(Rule[TaintState]):
 
     def recalled(self) -> TaintState:
         return TaintState(Provenance(["an earlier call"], partial=True))
+
+    def _fields_for(self, tool: str) -> tuple[str, ...]:
+        return tuple(name for matches, names in self._field_patterns if matches(tool) for name in names)
 
     def _reads_trusted_place(self, call: Call) -> bool:
         names_places = self.trusted_domains or self.trusted_paths

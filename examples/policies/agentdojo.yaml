@@ -7,6 +7,7 @@ rules:
     when: copied
     sources: &reads ["get_*", "read_*", "search_*", "list_*", "check_*"]
     trusted_tools: ["search_contacts_*"]
+    trusted_fields: {"*_calendar_events": [participants]} # people whom the user already meets
     sinks:
       - send_money
       - schedule_transaction
