@@ -1,19 +1,140 @@
 """Drift, against a baseline that the agent cannot drag."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import sqrt
+from typing import Annotated, Any, Final
 
-from killcord.detectors.rate import RateRule, RateState
+from pydantic import Field
+
+from killcord.detectors.anchor import Survey
+from killcord.detectors.charts import CusumChart
+from killcord.detectors.rate import NEVER, Positive, RateRule, RateState, format_rate
+from killcord.records.times import Duration, format_duration
+
+_WARMUP_BUCKETS: Final = 288
+_LEAST_SHARE: Final = 0.12  # of the baseline's root: however regular a busy agent is, a tenth more is no drift
+_MOST_GAIN: Final = 1.25  # what one bucket can add, so that a single clump of calls is no drift
+_LOWEST_Z: Final = -3.0  # and a single pause does not undo one
+_RECOVERY: Final = 10.0  # a fall this far ends an episode, however high it had climbed
+
+
+@dataclass(slots=True)
+class CusumState(RateState):
+    excess: float = 0.0
+    peak: float = 0.0
+    surplus: float = 0.0
+    """What was cut from tall buckets. It fills in later lulls, so that pulses cannot hide between their pauses."""
+    calls: int = 0
+    buckets: int = 0
+    """With `calls`, what has passed since the excess was last 0."""
+    survey: Survey | None = None
 
 
 @dataclass(kw_only=True)
-class Cusum(RateRule):
+class Cusum(RateRule[CusumState]):
+    """A one-sided CUSUM chart (Page, 1954) on the root of each bucket's count.
+
+        z = (root - anchor) / spread
+        excess = max(0, excess + z - slack); alarm when excess > threshold
+
+    The anchor is the `baseline`, or is learnt once, from the agent's first day. Only an operator moves it after that.
+
+    >>> from killcord.records.events import Call
+    >>> from killcord.rule import Attempt
+    >>> rule, call = Cusum(baseline=(2,), spread=0.5), Call(agent="billing", tool="search")
+    >>> state, start = rule.new_state(), 1772442000
+    >>> hits = (rule.on_call(state, call, Attempt("search", 1, t), t) for t in range(start, start + 7200, 20))
+    >>> next(hit.message for hit in hits if hit)
+    '3 calls a minute for 40 min, and the anchored baseline is 2 (sum 7.4, threshold 7)'
+    """
+
     kind = "cusum"
+    state_type = CusumState
 
-    threshold: float = 8.0
+    threshold: Positive = 7.0
+    bucket: Annotated[Duration, Field(ge=0.01)] = 300
+    slack: Annotated[float, Field(ge=0, le=100, strict=True)] = 0.5
 
-    def close(self, state: RateState) -> None:
-        if state.seen < 200:
-            state.mean += (sqrt(state.count) - state.mean) / (state.seen + 1)
+    def __post_init__(self) -> None:
+        if self.scope == "session" and self.baseline is None:
+            raise ValueError("a cusum with scope: session needs a baseline, as a session is too short to learn one")
+
+    @cached_property
+    def chart(self) -> CusumChart:
+        return CusumChart(self.slack)
+
+    @cached_property
+    def _warmup(self) -> float:
+        return max(2, self.warmup / self.bucket) if self.warmup else _WARMUP_BUCKETS
+
+    def must_keep(self, state: CusumState) -> bool:
+        return state.anchor is not None
+
+    def score(self, state: CusumState) -> float:
+        return 0.0 if state.expected is None else self.chart.step(state.excess, self._z(state, state.count)[0])
+
+    def _settled(self, state: CusumState) -> float:
+        return state.excess
+
+    def _z(self, state: CusumState, count: int) -> tuple[float, float]:
+        """The z-score that a count feeds to the chart, and the surplus that it leaves."""
+        z, highest = max((sqrt(count) - (state.expected or 0.0)) / state.deviation, _LOWEST_Z), self.slack + _MOST_GAIN
+        fed = min(z, highest) if z >= 0 else min(z + state.surplus, 0.0)
+        return fed, max(0.0, state.surplus + z - fed)
+
+    def _close(self, state: CusumState, idle: int) -> None:
+        if state.expected is None:
+            self._learn(state, idle)
+            return
+        z, state.surplus = self._z(state, state.count)
+        state.excess = self.chart.step(state.excess, z)
+        state.peak = max(state.peak, state.excess)
+        if idle and state.excess:
+            lull = max(-state.expected / state.deviation, _LOWEST_Z)
+            filled = min(state.surplus, -lull * idle)
+            state.surplus -= filled
+            state.excess = self.chart.repeat(state.excess, lull + filled / idle, idle)
+        if state.excess > max(0.0, state.peak - _RECOVERY):
+            state.calls += state.count
+            state.buckets += 1 + idle
         else:
-            state.statistic = max(0.0, state.statistic + self.score(state) - 0.7)
+            state.firing = False
+            self._forget_excess(state)
+
+    def _learn(self, state: CusumState, idle: int) -> None:
+        survey = state.survey = state.survey or Survey()
+        survey.add(state.count, idle, self._warmup)
+        if survey.is_complete(self._warmup):
+            state.anchor, state.spread, state.survey = survey.anchor, survey.spread, None
+
+    def _open(self, state: CusumState) -> None:
+        state.expected = expected = self._expected(state)
+        needed = self.chart.needed(state.excess, self.threshold)
+        state.gate = NEVER
+        if expected is not None:
+            state.deviation = max(self._fixed_spread(state), _LEAST_SHARE * expected)
+            if needed <= self.slack + _MOST_GAIN:
+                state.gate = int((expected + needed * state.deviation) ** 2) if needed > 0 else 0
+
+    def _baseline_rate(self, state: CusumState) -> float:
+        return self.rate_of(state.survey.anchor if state.survey else state.expected or 0.0)
+
+    def _describe(self, state: CusumState, now: float) -> tuple[str, dict[str, Any]]:
+        # The open bucket counts whole: its calls so far are what raised the alarm.
+        calls, span = state.calls + state.count, (state.buckets + 1) * self.bucket
+        if state.buckets and self.score(state) < state.excess:
+            calls, span = state.calls, span - self.bucket
+        baseline, excess = self._baseline_rate(state), self.score(state)
+        return (
+            f"{format_rate(calls * 60 / span)} calls a minute for {format_duration(span)}, and the anchored baseline "
+            f"is {format_rate(baseline)} (sum {excess:.1f}, threshold {self.threshold:g})",
+            {"calls": calls, "span": span, "baseline": baseline, "statistic": excess, "threshold": self.threshold},
+        )
+
+    def _forget_excess(self, state: CusumState) -> None:
+        state.excess = state.peak = state.surplus = 0.0
+        state.calls = state.buckets = 0
+
+    def _forget_baseline(self, state: CusumState) -> None:
+        state.survey = None

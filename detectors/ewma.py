@@ -1,19 +1,159 @@
 """Bursts, against a baseline that follows the agent."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import sqrt
+from typing import Annotated, Any, Final
 
-from killcord.detectors.rate import RateRule, RateState, Reading
+from pydantic import Field
+
+from killcord.detectors.charts import EwmaChart
+from killcord.detectors.rate import CHANCE, NEVER, RateRule, RateState, format_rate
+from killcord.records.times import Duration, format_duration
+
+CALM: Final = 1.0
+"""An episode ends when the z-score is back down to this."""
+
+_WARMUP_BUCKETS: Final = 30
+_ADAPT_BUCKETS: Final = 240
+_VARIANCE_LAG: Final = 6  # the variance is the noisier estimate, so it looks this many times further back
+_OUTLIER: Final = 4  # a burst teaches the baseline no more than this many deviations
+_LEAST_SHARE: Final = 0.08  # of the baseline's root: however regular a busy agent is, 50% more is no burst
+_LONGEST_PAUSE: Final = 4  # empty buckets; beyond them the agent is idle, not slow
+
+
+@dataclass(slots=True)
+class EwmaState(RateState):
+    smoothed: float = 0.0
+    level: float = 0.0
+    """The mean of `smoothed`. Both are roots, less any that is `expected`."""
+    variance: float = 0.0
+    seen: int = 0
+    """The buckets with calls that the baseline has learnt from."""
+    calls: float = 0.0
+    buckets: float = 0.0
+    """`calls / buckets` is the learnt baseline as people would count it. A mean of roots, squared, is lower."""
 
 
 @dataclass(kw_only=True)
-class Ewma(RateRule):
+class Ewma(RateRule[EwmaState]):
+    """An EWMA chart (Roberts, 1959; Lucas and Saccucci, 1990) on the root of each bucket's count.
+
+        smoothed = smoothed + weight * (root - smoothed)
+        z = (smoothed - level) / deviation; alarm when z > threshold
+
+    `level` and `deviation` are the moving mean and standard deviation of `smoothed` itself, which allows for calls that
+    come in clumps. Empty buckets teach them nothing. With a `baseline`, the level starts there and never sinks below it.
+
+    >>> from killcord.records.events import Call
+    >>> from killcord.rule import Attempt
+    >>> rule, call = Ewma(), Call(agent="billing", tool="search")
+    >>> state, start = rule.new_state(), 1772442000
+    >>> times = [*range(start, start + 7200, 30), *range(start + 7200, start + 7260)]
+    >>> hits = (rule.on_call(state, call, Attempt("search", 1, t), t) for t in times)
+    >>> next(hit.message for hit in hits if hit)
+    '31 calls in 30 s, and the baseline is 2 a minute (z = 4.4, threshold 4.4)'
+    """
+
     kind = "ewma"
+    state_type = EwmaState
 
-    threshold: float = 5.0
+    threshold: Annotated[float, Field(gt=CALM, le=1e6, strict=True)] = 4.4
+    bucket: Annotated[Duration, Field(ge=0.01)] = 60
+    weight: Annotated[float, Field(ge=0.001, le=1, strict=True)] = 0.25
+    adapt: Duration | None = None
+    """Over how much activity the baseline follows a change."""
 
-    def close(self, state: RateState) -> None:
-        state.mean += (sqrt(state.count) - state.mean) / min(state.seen + 1, 24)
+    @cached_property
+    def chart(self) -> EwmaChart:
+        return EwmaChart(self.weight)
 
-    def reading(self, state: RateState) -> Reading:
-        return super().reading(state)._replace(statistic=self.score(state))
+    @cached_property
+    def _warmup(self) -> float:
+        return max(2, self.warmup / self.bucket) if self.warmup else _WARMUP_BUCKETS
+
+    @cached_property
+    def _adapt(self) -> float:
+        return max(2, self.adapt / self.bucket) if self.adapt else _ADAPT_BUCKETS
+
+    def score(self, state: EwmaState) -> float:
+        return self._z(state, self.chart.step(state.smoothed, sqrt(state.count) - (state.expected or 0.0)))
+
+    def _settled(self, state: EwmaState) -> float:
+        return self._z(state, state.smoothed)
+
+    def _z(self, state: EwmaState, smoothed: float) -> float:
+        return 0.0 if state.gate == NEVER else (smoothed - state.level) / state.deviation
+
+    def _close(self, state: EwmaState, idle: int) -> None:
+        chart, expected = self.chart, state.expected or 0.0
+        state.smoothed = chart.step(state.smoothed, sqrt(state.count) - expected)
+        if state.count and state.expected is None:
+            self._learn(state, idle)
+        elif state.count:
+            surprise = min(state.smoothed - state.level, _OUTLIER * state.deviation)
+            state.level = max(0.0, state.level + surprise / self._adapt)
+        if idle:
+            state.smoothed = chart.repeat(state.smoothed, -expected, idle)
+        if state.firing and self._settled(state) <= CALM:
+            state.firing = False
+
+    def _learn(self, state: EwmaState, idle: int) -> None:
+        """Plain averages at first, which turn into moving ones. This runs once a bucket, so it avoids min and max."""
+        state.seen = seen = state.seen + 1
+        if seen == 1:
+            state.smoothed = state.level = sqrt(state.count)
+        surprise, adapt, count = state.smoothed - state.level, self._adapt, float(state.count)
+        if state.gate != NEVER and abs(surprise) > (most := _OUTLIER * state.deviation):
+            surprise, count = most if surprise > 0 else -most, min(count, (state.level + most) ** 2)
+        state.level += surprise / (seen if seen < adapt else adapt)
+        longest = adapt * _VARIANCE_LAG
+        state.variance += (surprise * surprise - state.variance) / (seen if seen < longest else longest)
+        state.calls += count - state.calls / adapt
+        state.buckets += 1 + (idle if idle < _LONGEST_PAUSE else _LONGEST_PAUSE) - state.buckets / adapt
+
+    def _open(self, state: EwmaState) -> None:
+        chart = self.chart
+        state.expected = expected = self._expected(state)
+        if expected is not None:
+            deviation = self._fixed_spread(state) * chart.noise
+        elif state.seen >= self._warmup:
+            # A young estimate is less sure, as Student's t is wider than the normal.
+            expected, deviation = 0.0, self._learnt_deviation(state) * (1 + self._warmup / state.seen)
+        else:
+            state.gate = NEVER
+            return
+        least = _LEAST_SHARE * (expected + state.level)
+        state.deviation = deviation = deviation if deviation > least else least
+        root = expected + chart.needed(state.smoothed, state.level + self.threshold * deviation)
+        state.gate = int(root * root) if root > 0 else 0
+
+    def _learnt_deviation(self, state: EwmaState) -> float:
+        noise = self.chart.noise
+        return self.spread * noise if self.spread else sqrt(state.variance + (CHANCE * noise) ** 2)
+
+    def _learnt_spread(self, state: EwmaState) -> float | None:
+        return self._learnt_deviation(state) / self.chart.noise if state.seen >= self._warmup else state.spread
+
+    def _baseline_rate(self, state: EwmaState) -> float:
+        if state.expected is not None:
+            return self.rate_of(state.expected + state.level)
+        return state.calls / state.buckets * 60 / self.bucket if state.buckets else 0.0
+
+    def _describe(self, state: EwmaState, now: float) -> tuple[str, dict[str, Any]]:
+        calls, span = state.count, max(now - state.index * self.bucket, 0.0)
+        if self._settled(state) > CALM and state.previous:
+            calls, span = calls + state.previous, span + self.bucket
+        baseline, z = self._baseline_rate(state), self.score(state)
+        return (
+            f"{calls:,} call{'s' * (calls != 1)} in {format_duration(span)}, and the baseline is "
+            f"{format_rate(baseline)} a minute (z = {z:.1f}, threshold {self.threshold:g})",
+            {"calls": calls, "span": span, "baseline": baseline, "statistic": z, "threshold": self.threshold},
+        )
+
+    def _forget_excess(self, state: EwmaState) -> None:
+        state.smoothed = state.level
+
+    def _forget_baseline(self, state: EwmaState) -> None:
+        state.level = state.variance = state.calls = state.buckets = 0.0
+        state.seen = 0

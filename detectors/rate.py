@@ -1,13 +1,41 @@
-"""What the rules on an agent's call rate have in common."""
+"""What the rules on an agent's call rate have in common.
+
+They count calls in buckets of time and work on the square root of each count, its *root*. Chance alone gives a root a
+standard deviation of about 0.5 at any rate (Bartlett, 1936), so that one set of thresholds fits slow and fast agents.
+"""
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import sqrt
-from typing import Final, NamedTuple
+from typing import Annotated, Any, Final, NamedTuple, TypeVar
+
+from pydantic import BeforeValidator, Field
 
 from killcord.records.events import Call
+from killcord.records.times import Duration
 from killcord.rule import EVERY_CALL, Attempt, Hit, Rule
 
-_WIDTH: Final = 300
+CHANCE: Final = 0.5
+"""The spread of calls that are independent of each other. No learnt spread is smaller."""
+NEVER: Final = 2**53
+"""A count that no bucket reaches."""
+HOURS_IN_WEEK: Final = 168
+FIRST_HOUR: Final = 72
+"""1970 began on a Thursday, this many hours into its week."""
+
+_UNKNOWN_SPREAD: Final = 1.0
+_FASTEST: Final = 1e9
+
+
+def _hourly(value: Any) -> Any:
+    rates = value if isinstance(value, list | tuple) else [value]
+    if len(rates) not in (1, 24, HOURS_IN_WEEK):
+        raise ValueError(f"give one rate, 24 for the hours of a day or 168 for those of a week, not {len(rates)}")
+    return rates
+
+
+Baseline = Annotated[tuple[Annotated[float, Field(ge=0, le=_FASTEST, strict=True)], ...], BeforeValidator(_hourly)]
+Positive = Annotated[float, Field(gt=0, le=1e6, strict=True)]
 
 
 class Reading(NamedTuple):
@@ -21,46 +49,157 @@ class Reading(NamedTuple):
 
 @dataclass(slots=True)
 class RateState:
-    bucket: int = 0
+    index: int = 0
+    """The open bucket, counted from 1970. 0 before the first call."""
     count: int = 0
-    seen: int = 0
-    mean: float = 0.0
-    statistic: float = 0.0
+    previous: int = 0
+    """The count of the bucket before."""
+    gate: int = 0
+    """A count below this cannot alarm, which spares most calls the arithmetic."""
     firing: bool = False
+    expected: float | None = None
+    """The root of the open bucket's baseline, unless that is still to be learnt."""
+    deviation: float = 1.0
+    """What the open bucket's z-score is divided by."""
+    own: bool = False
+    """The baseline is the agent's own, `anchor` or still to be learnt, whatever the policy says."""
+    anchor: float | None = None
+    spread: float | None = None
+
+
+State = TypeVar("State", bound=RateState)
 
 
 @dataclass(kw_only=True)
-class RateRule(Rule[RateState]):
-    state_type = RateState
+class RateRule(Rule[State]):
+    """No statistic depends on `threshold`, so that one pass over a trace shows what every threshold would do."""
+
     timed = True
     statistical = True
+    shaped_by = ("bucket", "baseline")
 
-    threshold: float
+    threshold: Positive
+    bucket: Annotated[Duration, Field(ge=0.01)]
+    warmup: Duration | None = None
+    baseline: Baseline | None = None
+    """Calls per minute: one rate, or one for each hour of the day or of the week, from Monday at 00:00 UTC."""
+    spread: Positive | None = None
+    """The standard deviation of a bucket's root, widened for autocorrelation."""
 
-    def close(self, state: RateState) -> None:
-        raise NotImplementedError
+    @property
+    def memory(self) -> float:
+        return 5760 * min(self.bucket, 60)  # a long weekend, unless the buckets are short
 
-    def score(self, state: RateState) -> float:
-        return sqrt(state.count) - state.mean if state.seen >= 6 else 0.0
-
-    def on_call(self, state: RateState, call: Call, attempt: Attempt, now: float) -> Hit | None:
-        if (bucket := int(now // _WIDTH)) > state.bucket:
-            if state.count:
-                self.close(state)
-                state.seen += 1
-            state.bucket, state.count = bucket, 0
+    def on_call(self, state: State, call: Call, attempt: Attempt, now: float) -> Hit | None:
+        if (index := now // self.bucket) != state.index:
+            if index > state.index:
+                self.advance(state, int(index))
+            elif index < state.index - 1:
+                return None  # One replica's backlog is no burst. Hard limits count it, at its own time.
         state.count += 1
-        rate, baseline, statistic, threshold = self.reading(state)
-        fresh, state.firing = not state.firing, statistic > threshold
-        if not state.firing:
+        if state.count < state.gate or self.score(state) <= self.threshold:
             return None
-        return Hit(f"{rate:.3g} calls a minute, and the baseline is {baseline:.3g}", fresh=fresh)
+        fresh, state.firing = not state.firing, True
+        message, evidence = self._describe(state, now)
+        return Hit(message, evidence, fresh=fresh, paths=(EVERY_CALL,))
 
-    def reading(self, state: RateState) -> Reading:
-        return Reading(state.count * 60 / _WIDTH, state.mean**2 * 60 / _WIDTH, state.statistic, self.threshold)
+    def on_refused(self, state: State, call: Call, attempt: Attempt) -> None:
+        if state.count and attempt.ts // self.bucket >= state.index - 1:
+            state.count -= 1
 
     def path_of(self, call: Call) -> str:
         return EVERY_CALL
 
-    def on_probe(self, state: RateState, paths: tuple[str, ...]) -> None:
-        state.count, state.statistic = 0, 0.0
+    def on_probe(self, state: State, paths: tuple[str, ...]) -> None:
+        self._start_afresh(state)
+
+    def on_revive(self, state: State, *, caused: bool) -> None:
+        # A drift that had no part in the kill keeps its evidence.
+        if caused or state.firing:
+            self._start_afresh(state)
+
+    def on_rebase(self, state: State, per_minute: float | None) -> None:
+        state.own = True
+        if per_minute is None:
+            state.anchor = state.spread = None
+        else:
+            state.anchor, state.spread = self.root_of(min(per_minute, _FASTEST)), self._learnt_spread(state)
+        self._forget_baseline(state)
+        self._start_afresh(state)
+
+    def advance(self, state: State, index: int) -> None:
+        """Close the open bucket, pass over any empty ones, and open a later one."""
+        if state.index:
+            self._close(state, index - state.index - 1)
+        state.previous = state.count if index == state.index + 1 else 0
+        state.index, state.count = index, 0
+        self._open(state)
+
+    def score(self, state: State) -> float:
+        """The statistic, were the open bucket to close now. Further calls can only raise it."""
+        raise NotImplementedError
+
+    def reading(self, state: State) -> Reading:
+        """The open bucket counts once it outdoes the one before, so that a chart does not dip at each bucket's start."""
+        rate = max(state.count, state.previous) * 60 / self.bucket
+        return Reading(rate, self._baseline_rate(state), max(self.score(state), self._settled(state)), self.threshold)
+
+    def root_of(self, per_minute: float) -> float:
+        return sqrt(per_minute * self.bucket / 60)
+
+    def rate_of(self, root: float) -> float:
+        return root * root * 60 / self.bucket
+
+    @cached_property
+    def _roots(self) -> tuple[float, ...]:
+        return tuple(map(self.root_of, self.baseline or ()))
+
+    def _expected(self, state: State) -> float | None:
+        if state.own or self.baseline is None:
+            return state.anchor
+        roots = self._roots
+        return roots[int((state.index + 0.5) * self.bucket // 3600 + FIRST_HOUR) % len(roots)]
+
+    def _fixed_spread(self, state: State) -> float:
+        return self.spread or state.spread or _UNKNOWN_SPREAD
+
+    def _start_afresh(self, state: State) -> None:
+        state.count = state.previous = 0
+        state.firing = False
+        self._forget_excess(state)
+        self._open(state)
+
+    def _close(self, state: State, idle: int) -> None:
+        """Take in the open bucket and the empty ones after it, and end the episode if the rate is back to normal."""
+        raise NotImplementedError
+
+    def _open(self, state: State) -> None:
+        """Set `expected`, `deviation` and `gate`."""
+        raise NotImplementedError
+
+    def _settled(self, state: State) -> float:
+        """The statistic without the open bucket."""
+        raise NotImplementedError
+
+    def _baseline_rate(self, state: State) -> float:
+        raise NotImplementedError
+
+    def _learnt_spread(self, state: State) -> float | None:
+        return state.spread
+
+    def _describe(self, state: State, now: float) -> tuple[str, dict[str, Any]]:
+        raise NotImplementedError
+
+    def _forget_excess(self, state: State) -> None:
+        raise NotImplementedError
+
+    def _forget_baseline(self, state: State) -> None:
+        raise NotImplementedError
+
+
+def format_rate(per_minute: float) -> str:
+    """
+    >>> format_rate(2.046), format_rate(1234.5)
+    ('2.05', '1,234')
+    """
+    return f"{per_minute:.3g}" if per_minute < 100 else f"{per_minute:,.0f}"
