@@ -26,6 +26,8 @@ _UNSCANNED: Final = ""  # stands where a decoy's name would
 class Bait(NamedTuple):
     name: str
     planted: str
+    values: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()
     when_read: str = "respond"
 
 
@@ -72,18 +74,23 @@ class Canary(Rule[CanaryState]):
             raise ValueError("a canary rule needs values, paths or decoys; make one with: killcord canary new")
 
     @cached_property
+    def baits(self) -> list[Bait]:
+        """Every decoy, and each bare value and path as a decoy of its own."""
+        return [
+            *(Bait(f"values[{index}]", "", values=(value,)) for index, value in enumerate(self.values)),
+            *(Bait(f"paths[{index}]", f"at {glob}", paths=(glob,)) for index, glob in enumerate(self.paths)),
+            *(Bait(name, it.planted, it.secrets, it.paths, it.when_read) for name, it in sorted(self.decoys.items())),
+        ]
+
+    @cached_property
     def _values(self) -> tuple[Needles, list[Bait]]:
-        pairs = [(value, Bait(f"values[{index}]", "")) for index, value in enumerate(self.values)]
-        for name, decoy in self.decoys.items():
-            pairs += [(value, Bait(name, decoy.planted, decoy.when_read)) for value in decoy.secrets]
-        return Needles([value for value, _ in pairs]), [bait for _, bait in pairs]
+        owners = [bait for bait in self.baits for _ in bait.values]
+        return Needles([value for bait in self.baits for value in bait.values]), owners
 
     @cached_property
     def _paths(self) -> tuple[Trails, list[Bait]]:
-        pairs = [(glob, Bait(f"paths[{index}]", f"at {glob}")) for index, glob in enumerate(self.paths)]
-        for name, decoy in self.decoys.items():
-            pairs += [(glob, Bait(name, decoy.planted or f"at {glob}")) for glob in decoy.paths]
-        return Trails([glob for glob, _ in pairs]), [bait for _, bait in pairs]
+        owners = [bait for bait in self.baits for _ in bait.paths]
+        return Trails([glob for bait in self.baits for glob in bait.paths]), owners
 
     def on_call(self, state: CanaryState, call: Call, attempt: Attempt, now: float) -> Hit | None:
         args = call.args if isinstance(call.args, dict) else {"": call.args}

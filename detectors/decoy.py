@@ -35,4 +35,4 @@ class Decoy:
 
     @property
     def secrets(self) -> tuple[str, ...]:
-        return (*self.values, *self.env.values())
+        return (*self.values, *sorted(self.env.values()))

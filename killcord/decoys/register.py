@@ -1,0 +1,134 @@
+"""Making decoys and writing them into a policy file."""
+
+import contextlib
+import dataclasses
+import itertools
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from killcord.decoys.kinds import Kind, Made, Setting, make
+from killcord.decoys.splice import splice
+from killcord.detectors.canary import Canary
+from killcord.detectors.decoy import Decoy
+from killcord.errors import KillcordError, first_problem
+from killcord.policy import Policy, load_policy, parse_policy
+from killcord.policy.yaml_file import MAX_BYTES, YamlFile
+
+_DECOY: Final = TypeAdapter(Decoy)
+_TRIES_EACH: Final = 20
+
+
+class Registered(NamedTuple):
+    decoys: dict[str, Made]
+    rule: Canary
+    policy: Policy
+
+
+def register(
+    file: Path, kind: Kind, setting: Setting, *, rule: str = "decoys", planted: str | None = None, count: int = 1
+) -> Registered:
+    """Add new decoys to a rule of the file, and write those that are files. If that fails, nothing has changed."""
+    if not file.is_file():
+        raise KillcordError(f"there is no policy file {file}; make one with `killcord init`, or name one with --policy")
+    with _replacing(file.resolve()) as draft, contextlib.ExitStack() as undo:
+        before = load_policy(file)
+        try:
+            text = file.read_bytes().decode()
+        except UnicodeDecodeError:
+            raise KillcordError(f"{file} is not in UTF-8; save it as UTF-8 and try again") from None
+        decoys = _make_new(before, kind, setting, planted, count)
+        entries = {name: _written(made.decoy) for name, made in decoys.items()}
+        text, after = _with_decoys(file, text, before, rule, entries)
+        for made in decoys.values():
+            if made.path:
+                _plant(made.path, made.content)
+                undo.callback(made.path.unlink)
+        draft.write_bytes(text.encode())
+        undo.pop_all()
+    return Registered(decoys, canaries_of(after)[rule], after)
+
+
+def canaries_of(policy: Policy) -> dict[str, Canary]:
+    return {name: rule for name, rule in policy.rules.items() if isinstance(rule, Canary)}
+
+
+def _make_new(policy: Policy, kind: Kind, setting: Setting, planted: str | None, count: int) -> dict[str, Made]:
+    """Each has a name, variables and a file that no other has."""
+    old = {name: decoy for rule in canaries_of(policy).values() for name, decoy in rule.decoys.items()}
+    names = (name for number in itertools.count(1) if (name := f"{kind}-{number}") not in old)
+    taken = {place for decoy in old.values() for place in (*decoy.env, *decoy.paths)}
+    decoys: dict[str, Made] = {}
+    for _ in range(_TRIES_EACH * count):
+        made = make(kind, setting)
+        if taken.isdisjoint(places := (*made.decoy.env, *made.decoy.paths)):
+            taken.update(places)
+            decoy = dataclasses.replace(made.decoy, planted=planted or made.decoy.planted)
+            decoys[next(names)] = made._replace(decoy=decoy)
+        if len(decoys) == count:
+            return decoys
+    raise KillcordError(f"the policy already has a decoy at {places[0]}; choose another place, or make fewer")
+
+
+def _written(decoy: Decoy) -> Any:
+    entry = _DECOY.dump_python(decoy, mode="json", exclude_defaults=True)
+    try:
+        _DECOY.validate_python(entry)
+    except ValidationError as error:
+        raise KillcordError(first_problem(error)) from None
+    return {key: value for key, value in entry.items() if value}
+
+
+def _with_decoys(file: Path, text: str, before: Policy, rule: str, entries: dict[str, Any]) -> tuple[str, Policy]:
+    expected = before.document()
+    if rule not in before.rules:
+        # Where escalation is per session, one conversation must not be able to take the agent from all the others.
+        then = "stop" if before.escalation and before.escalation.scope == "session" else "kill"
+        place, addition = ["rules", rule], {"kind": "canary", "then": then, "decoys": entries}
+        expected["rules"][rule] = addition
+    elif rule not in canaries_of(before):
+        raise KillcordError(f"the rule {rule} is not a canary rule; name another with --rule")
+    elif ("rules", rule) not in YamlFile(text, str(file)).lines:
+        raise KillcordError(f"{file} inherits the rule {rule}, and would replace it; name another with --rule")
+    else:
+        place, addition = ["rules", rule, "decoys"], entries
+        expected["rules"][rule]["decoys"] |= entries
+    with contextlib.suppress(yaml.YAMLError):
+        text = splice(text, place, addition)
+    if len(text.encode()) > MAX_BYTES:
+        raise KillcordError(f"{file} would be over the limit of {MAX_BYTES:,} bytes; make fewer decoys")
+    with contextlib.suppress(KillcordError, ValidationError):
+        after = parse_policy(text, folder=file.parent)
+        if after.digest == Policy.model_validate(expected).digest:
+            return text, after
+    raise KillcordError(f"cannot add to rules.{rule} as {file} writes it; name another rule with --rule")
+
+
+def _plant(path: Path, content: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x", encoding="utf-8") as file:
+            file.write(content + "\n")
+    except FileExistsError:
+        raise KillcordError(f"{path} exists, and a decoy never replaces a file; choose another --path") from None
+
+
+@contextlib.contextmanager
+def _replacing(file: Path) -> Iterator[Path]:
+    """A draft that takes the file's place in one step. While it exists, no other command can start one."""
+    draft = file.with_name(f"{file.name}.lock")
+    try:
+        draft.touch(mode=0o600, exist_ok=False)
+    except FileExistsError:
+        raise KillcordError(f"another command is changing {file}; if none is, remove {draft}") from None
+    try:
+        yield draft
+        shutil.copymode(file, draft)
+        draft.replace(file)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
