@@ -3,6 +3,8 @@
 import base64
 import os
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Final
 
 from killcord.errors import KillcordError
@@ -25,16 +27,21 @@ def chosen_url(url: str | None = None) -> str:
 
 def connect(url: str | None = None, identity: Credential | Signer | None = None) -> Log:
     """The log at `url`, or at KILLCORD_URL. An HTTP gateway is shown an agent's credential or an operator's pass."""
+    return connector(url, identity)()
+
+
+def connector(url: str | None = None, identity: Credential | Signer | None = None) -> Callable[[], Log]:
+    """Connects when called. The imports happen now, since a fork in the middle of one would leave it locked."""
     url = chosen_url(url)
     if url.startswith("kafka://"):
         from killcord.streams.log import KafkaLog
 
-        return KafkaLog(url)
+        return partial(KafkaLog, url)
     if url.startswith("sqlite://"):
         from killcord.log.sqlite import SqliteLog
 
-        return SqliteLog(url.removeprefix("sqlite://"))
-    return HttpLog(url, lambda: _authorization(identity))
+        return partial(SqliteLog, url.removeprefix("sqlite://"))
+    return partial(HttpLog, url, partial(_authorization, identity))
 
 
 def _authorization(identity: Credential | Signer | None) -> str | None:

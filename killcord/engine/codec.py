@@ -20,24 +20,20 @@ class StateCodec:
         states = TypedDict("RuleStates", types, total=False)  # type: ignore[misc]
         self._keys = types.keys()
         self._rules: TypeAdapter[Any] = TypeAdapter(tuple[states], config=_CONFIG)
-        self._agent: TypeAdapter[Any] = TypeAdapter(tuple[AgentState, states], config=_CONFIG)
-        self._session: TypeAdapter[Any] = TypeAdapter(tuple[SessionState, states], config=_CONFIG)
+        self._agent: TypeAdapter[tuple[AgentState, Any]] = TypeAdapter(tuple[AgentState, states], config=_CONFIG)
+        self._session: TypeAdapter[tuple[SessionState, Any]] = TypeAdapter(tuple[SessionState, states], config=_CONFIG)
 
     def dump(self, scope: AgentState | SessionState) -> bytes:
         """An agent without its sessions, or one session."""
-        adapter = self._agent if isinstance(scope, AgentState) else self._session
+        adapter: TypeAdapter[Any] = self._agent if isinstance(scope, AgentState) else self._session
         return adapter.serializer.to_json((scope, self._known(scope.rules)))
 
     def load_agent(self, raw: bytes) -> AgentState:
-        agent: AgentState
-        agent, rules = self._agent.validate_json(raw)
-        agent.rules = rules
+        agent, agent.rules = self._agent.validate_json(raw)
         return agent
 
     def load_session(self, raw: bytes) -> SessionState:
-        session: SessionState
-        session, rules = self._session.validate_json(raw)
-        session.rules = rules
+        session, session.rules = self._session.validate_json(raw)
         return session
 
     def dump_rules(self, states: dict[str, Any]) -> bytes:

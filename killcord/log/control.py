@@ -33,6 +33,7 @@ _PASSING: Final = (HEARTBEAT_KEY, b"breaker/", b"hold/", *_ANSWERS)
 
 def control_record(partition: int, record: ControlRecord, envelope: Envelope) -> Record:
     """Compaction keeps the last record of a key, so only what must last has a key of its own."""
+    key: str
     if isinstance(record, Heartbeat | PolicyInForce):
         key = record.type
     elif isinstance(record, Verdict | Welcome | BreakerChange | Hold):
@@ -45,6 +46,11 @@ def control_record(partition: int, record: ControlRecord, envelope: Envelope) ->
 def answers_another(key: bytes, agent: str) -> bool:
     """Whether a record is an answer to some other agent, and so not worth checking."""
     return key.startswith(_ANSWERS) and key.partition(b"/")[2] != agent.encode()
+
+
+def is_lasting(key: bytes) -> bool:
+    """Whether a record still matters to someone who comes to it late."""
+    return not key.startswith(_PASSING)
 
 
 class ControlState:
@@ -67,7 +73,7 @@ class ControlState:
     def read(self, entries: Iterable[Entry]) -> None:
         """Fold history. Whatever is not properly signed is passed over."""
         for entry in entries:
-            if not entry.key.startswith(_PASSING):
+            if is_lasting(entry.key):
                 try:
                     self.admit(parse_envelope(entry.value))
                 except Untrusted:

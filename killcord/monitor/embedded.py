@@ -23,6 +23,8 @@ class EmbeddedMonitor:
             self.monitor.adopt(log.read(Topic.CONTROL))
         self._unsent: list[Record] = self.monitor.start()
         self._unsaved: dict[str, bytes | None] = {}
+        self.published = 0
+        """The offset up to which events have been judged and their decisions written."""
         self._checkpoint()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="killcord-monitor", daemon=True)
@@ -83,6 +85,7 @@ class EmbeddedMonitor:
         if self._unsent:
             self._log.append(self._unsent)
             self._unsent = []
+        self.published = self.monitor.next_offset or 0
 
     def _checkpoint(self) -> None:
         """Decisions first, then state and position together."""

@@ -1,0 +1,167 @@
+"""Deciding one call. It yields when it has to wait, so that threads, event loops and simulations can all drive it."""
+
+import math
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
+from typing import Final, NamedTuple
+
+from killcord.engine.holds import call_digest
+from killcord.guard.errors import Killed, Refused
+from killcord.guard.judge import Judged
+from killcord.guard.keeper import HALTING, Keeper
+from killcord.guard.snapshot import Snapshot
+from killcord.records.control import Verdict
+from killcord.records.events import Call, Outcome
+
+START_WAIT: Final = 10
+GRACE: Final = 2
+"""How long calls wait when a silence is first noticed. After a sleep, the heartbeats that end it are on their way."""
+
+
+class Wait(NamedTuple):
+    until: Callable[[], object]
+    seconds: float
+
+
+@dataclass(slots=True)
+class Request:
+    call: Call
+    args: Snapshot
+    hold_wait: float | None = None
+    approval_expires: float | None = None
+
+
+def admit(keeper: Keeper, request: Request) -> Generator[Wait, None, Judged]:
+    """Returns if the call may run, and raises `Refused` or `Killed` if not."""
+    call, outbox = request.call, keeper.reporter.outbox
+    now = keeper.clock()
+    if not keeper.in_touch(now) or outbox.full:
+        yield from _get_in_touch(keeper, call)
+        now = keeper.clock()
+    call.id, call.ts = keeper.reporter.new_id(), keeper.time(now)
+    session = keeper.judge.session(call.session, call.parent, call.ts)
+    line = (session.name, *session.ancestors)
+    keeper.check(line)
+
+    sent = keeper.reporter.as_sent(call, request.args.size)
+    judged = keeper.judge.call(call, sent, session, call.ts, whole=request.args.whole)
+    objection = judged.objection
+    if objection and objection.response != "hold":
+        keeper.judge.take_back(judged)
+        sent.refused = "breaker" if objection.by_breaker else objection.rule
+        if objection.response in HALTING:
+            # Only the monitor kills. Its answer comes behind the kill, so that the caller gets `Killed` at once.
+            keeper.must_ask = True
+            yield from _ask(keeper, judged, sent, request)
+            keeper.land(judged)
+            keeper.check(line)
+        else:
+            keeper.reporter.send_call(sent, request.args.size, now)
+        raise Refused(
+            call.tool, objection.rule, objection.response, objection.reason, retry_after=objection.retry_after
+        )
+
+    if not (objection or judged.may_probe or call.review or _needs_verdict(keeper, call, line)):
+        keeper.in_flight[call.id] = judged
+        keeper.reporter.send_call(sent, request.args.size, now)
+        return judged
+    return (yield from _admit_on_verdict(keeper, judged, sent, request))
+
+
+def _get_in_touch(keeper: Keeper, call: Call) -> Generator[Wait, None, None]:
+    clock, outbox = keeper.clock, keeper.reporter.outbox
+    line = keeper.line_of(call.session, call.parent)
+    if not keeper.started:
+        yield Wait(lambda: keeper.started, START_WAIT)
+        keeper.started = True
+    keeper.check(line)
+    if keeper.fails_open:
+        return
+    if outbox.full:
+        yield Wait(lambda: not outbox.full, keeper.policy.lease - outbox.waited(clock()))
+    if not keeper.in_touch(clock()):
+        if keeper.waited_out <= keeper.standing.lease.heard:
+            keeper.waited_out = clock() + GRACE
+        yield Wait(lambda: keeper.in_touch(clock()) or keeper.standing.halt_of(line), keeper.waited_out - clock())
+    keeper.check(line)
+    if outbox.full or not keeper.in_touch(clock()):
+        # Not reported: a backlog of calls that never ran must not count against the agent when the monitor is back.
+        raise Refused(call.tool, "lease", "refuse", "the safety monitor is out of reach, and no tool runs unwatched")
+
+
+def _needs_verdict(keeper: Keeper, call: Call, line: tuple[str, ...]) -> bool:
+    doubtful, policy = keeper.standing.doubtful, keeper.policy
+    if keeper.must_ask or (doubtful is not None and any(name in doubtful for name in line)):
+        return policy.mode == "enforce" or keeper.in_touch(keeper.clock())
+    return bool(policy.confirm and policy.mode == "enforce" and policy.needs_verdict(call.tool))
+
+
+def _ask(keeper: Keeper, judged: Judged, sent: Call, request: Request) -> Generator[Wait, None, Verdict | None]:
+    call_id, now = str(sent.id), keeper.clock()
+    line = (judged.session.name, *judged.session.ancestors)
+    in_touch = keeper.in_touch(now)
+    if not in_touch and not sent.refused:
+        return None
+    sent.confirm = True
+    keeper.in_flight[call_id], keeper.verdicts[call_id] = judged, None
+    keeper.reporter.send_call(sent, request.args.size, now)
+    try:
+        timeout = keeper.policy.confirm_timeout if in_touch else 0
+        yield Wait(lambda: keeper.verdicts[call_id] or keeper.standing.halt_of(line), timeout)
+    except BaseException:
+        _abandon(keeper, judged, sent)
+        raise
+    finally:
+        verdict = keeper.verdicts.pop(call_id)
+    if verdict is None or verdict.digest != call_digest(sent):
+        _abandon(keeper, judged, sent)
+        return None
+    return verdict
+
+
+def _abandon(keeper: Keeper, judged: Judged, sent: Call) -> None:
+    """The monitor may yet allow the call, and must not then wait for a probe that never started."""
+    if not sent.refused and not keeper.standing.halt_of():
+        outcome = Outcome(agent=sent.agent, session=sent.session, id=sent.id, tool=sent.tool, outcome="abandoned")
+        keeper.finish(judged, outcome, Snapshot(None, 0, whole=True))
+    keeper.land(judged)
+
+
+def _admit_on_verdict(keeper: Keeper, judged: Judged, sent: Call, request: Request) -> Generator[Wait, None, Judged]:
+    call, line = judged.call, (judged.session.name, *judged.session.ancestors)
+    verdict = None
+    try:
+        verdict = yield from _ask(keeper, judged, sent, request)
+    finally:
+        if verdict is None or not verdict.allowed:
+            keeper.judge.take_back(judged)
+            keeper.land(judged)
+    if verdict and verdict.allowed:
+        request.approval_expires = verdict.expires
+        return judged
+    keeper.check(line)
+    if verdict is None:
+        raise Refused(call.tool, "monitor", "refuse", "it needs the safety monitor's answer, and none came")
+    if verdict.response in HALTING:
+        raise Killed(keeper.agent, verdict.reason, line[0] if verdict.response == "stop" else None)
+    if verdict.hold is None:
+        raise Refused(call.tool, verdict.rule or "monitor", verdict.response or "refuse", verdict.reason)
+    yield from _wait_for_person(keeper, verdict, request, line)
+    request.call = replace(call, confirm=None)
+    return (yield from admit(keeper, request))
+
+
+def _wait_for_person(
+    keeper: Keeper, verdict: Verdict, request: Request, line: tuple[str, ...]
+) -> Generator[Wait, None, None]:
+    hold, began = str(verdict.hold), keeper.clock()
+    patience = math.inf if request.hold_wait is None else request.hold_wait
+    seconds = min(patience, (verdict.expires or 0) - keeper.time(began))
+    yield Wait(lambda: hold in keeper.approvals or keeper.standing.halt_of(line), seconds)
+    keeper.check(line)
+    answer = keeper.approvals.get(hold)
+    if answer is None or not answer.approved:
+        why = "it is waiting for a person's approval" if answer is None else "a person turned it down"
+        raise Refused(request.call.tool, verdict.rule or "review", "hold", f"{why} ({verdict.reason})", hold=hold)
+    if request.hold_wait is not None:
+        request.hold_wait -= keeper.clock() - began

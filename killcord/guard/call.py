@@ -1,0 +1,98 @@
+"""One guarded call."""
+
+import math
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from killcord.guard.admission import Request, admit
+from killcord.guard.judge import Judged
+from killcord.guard.snapshot import snapshot
+from killcord.records.events import Outcome
+
+if TYPE_CHECKING:
+    from killcord.guard.runtime import Runtime
+
+
+class GuardedCall:
+    """Entering it raises `Refused` or `Killed` unless the call may run. Leaving it reports how the call ended."""
+
+    __slots__ = ("_cost", "_judged", "_outcome", "_request", "_runtime", "result")
+
+    def __init__(self, runtime: "Runtime", request: Request) -> None:
+        self._runtime, self._request = runtime, request
+        self._judged: Judged | None = None
+        self._outcome: Literal["ok", "error"] | None = "ok"
+        self._cost: float | None = None
+        self.result: Any = None
+        """What the tool returned. Without it, a poll that makes progress looks like a loop."""
+
+    @property
+    def cost(self) -> float | None:
+        """Cost that was not known before the call."""
+        return self._cost
+
+    @cost.setter
+    def cost(self, cost: float | None) -> None:
+        self._cost = checked_cost(cost)
+
+    @property
+    def approval_expires(self) -> float | None:
+        """If a person's approval let the call through, when that runs out, in seconds since 1970."""
+        return self._request.approval_expires
+
+    def fail(self, error: object) -> None:
+        """Count the call as failed though it raised nothing."""
+        self._outcome = "error"
+        self.result = f"{type(error).__name__}: {snapshot(error).value}" if isinstance(error, BaseException) else error
+
+    def begin(self) -> Self:
+        runtime = self._runtime.ready()
+        self._judged = runtime.lock.run(admit(runtime.keeper, self._request))
+        return self
+
+    async def abegin(self) -> Self:
+        runtime = self._runtime.ready()
+        self._judged = await runtime.lock.run_async(admit(runtime.keeper, self._request))
+        return self
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Report the outcome, once. A call that was interrupted or cancelled has neither failed nor succeeded."""
+        judged, self._judged = self._judged, None
+        if judged is None:
+            return
+        if isinstance(error, Exception):
+            self.fail(error)
+        call = judged.call
+        outcome = Outcome(
+            agent=call.agent,
+            session=call.session,
+            id=call.id,
+            tool=call.tool,
+            outcome=self._outcome if error is None or isinstance(error, Exception) else None,
+            cost=self._cost,
+        )
+        result = snapshot(self.result)
+        with self._runtime.lock:
+            self._runtime.keeper.finish(judged, outcome, result)
+
+    __enter__ = begin
+    __aenter__ = abegin
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.end(error)
+        # A forked child tends to end in os._exit or a SIGTERM, and then nothing is flushed at exit.
+        if self._runtime.is_forked:
+            self._runtime.flush()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.end(error)
+        if self._runtime.is_forked:
+            await self._runtime.lock.run_async(self._runtime.flushing())
+
+
+def checked_cost(cost: float | None) -> float | None:
+    if cost is None:
+        return None
+    if not 0 <= float(cost) < math.inf:
+        raise ValueError(f"a cost is a number of zero or more, and {cost} would switch the budget off")
+    return float(cost)

@@ -1,0 +1,201 @@
+"""The agent's side of killcord."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypeVar, overload
+
+from pydantic import TypeAdapter, ValidationError
+
+from killcord.connect import connector
+from killcord.errors import KillcordError
+from killcord.guard.admission import Request
+from killcord.guard.call import GuardedCall, checked_cost
+from killcord.guard.decorator import guarded
+from killcord.guard.runtime import FLUSH_WAIT, Runtime
+from killcord.guard.snapshot import name_of, snapshot
+from killcord.home import Home
+from killcord.log.protocol import Log
+from killcord.records.control import Kill
+from killcord.records.events import AgentName, Call, Message, Notice, Review
+from killcord.records.identity import Credential
+from killcord.records.payloads import shorten
+
+_Tool = TypeVar("_Tool", bound=Callable[..., Any])
+
+
+class Guard:
+    """Asked before every tool call of one agent. It is safe to share between threads, tasks and forked children.
+
+    >>> from killcord.testing import Sandbox
+    >>> with Sandbox("rules: {secrets: {kind: deny, args: {to: secrets@*}}}") as sandbox:
+    ...     guard = sandbox.guard("billing")
+    ...     @guard.tool
+    ...     def send_email(to: str) -> str:
+    ...         return "sent"
+    ...     send_email("secrets@example.com")
+    Traceback (most recent call last):
+    killcord.guard.errors.Refused: send_email was not run: send_email is not allowed with to = 'secrets@example.com'.
+
+    What is not given comes from KILLCORD_AGENT, KILLCORD_URL, KILLCORD_HOME or KILLCORD_TRUST, KILLCORD_CREDENTIAL and
+    KILLCORD_FAIL_OPEN. `hold_wait` is how many seconds a held call waits for a person: by default, until it expires.
+    """
+
+    def __init__(
+        self,
+        agent: str | None = None,
+        *,
+        url: str | None = None,
+        home: Path | str | None = None,
+        credential: str | None = None,
+        fail_open: bool | None = None,
+        hold_wait: float | None = None,
+        log: Log | None = None,
+    ) -> None:
+        token = credential or os.environ.get("KILLCORD_CREDENTIAL")
+        proof = Credential.parse(token) if token else None
+        self.agent = _checked_name(agent or os.environ.get("KILLCORD_AGENT"), proof)
+        self._hold_wait = hold_wait
+        self._session: ContextVar[tuple[str | None, str | None]] = ContextVar("session", default=(None, None))
+        if fail_open is None:
+            fail_open = os.environ.get("KILLCORD_FAIL_OPEN", "").lower() in ("1", "true", "yes")
+        keys, reach = Home(home), log or connector(url, proof)
+        self._runtime = Runtime(self.agent, keys.trust(), reach, proof, keys.path, fail_open=fail_open)
+
+    @overload
+    def tool(self, function: _Tool, /, *, name: str | None = None, cost: float | None = None) -> _Tool: ...
+    @overload
+    def tool(self, /, *, name: str | None = None, cost: float | None = None) -> Callable[[_Tool], _Tool]: ...
+    def tool(self, function: Any = None, /, *, name: str | None = None, cost: float | None = None) -> Any:
+        """Guard every call of a function, sync or async."""
+        if function is None:
+            return partial(self.tool, name=name, cost=cost)
+        tool = name or getattr(function, "__name__", type(function).__name__)
+        return guarded(function, partial(self.call, tool, cost=cost))
+
+    def call(
+        self,
+        tool: str,
+        args: Any = None,
+        *,
+        session: str | None = None,
+        parent: str | None = None,
+        batch: str | None = None,
+        cost: float | None = None,
+        review: Review | None = None,
+        hold_wait: float | None = None,
+    ) -> GuardedCall:
+        """A call, for `with` or `async with`. `review` asks for a person's approval, whatever the policy says."""
+        session, parent = self._place(session, parent)
+        copy = snapshot({} if args is None else args)
+        call = Call(
+            agent=self.agent,
+            session=session,
+            parent=parent,
+            tool=name_of(tool),
+            args=copy.value,
+            batch=None if batch is None else name_of(batch),
+            cost=checked_cost(cost),
+            clipped=not copy.whole or None,
+            review=review and Review(reason=_line(review.reason), target=review.target and _line(review.target)),
+        )
+        return GuardedCall(self._runtime, Request(call, copy, self._hold_wait if hold_wait is None else hold_wait))
+
+    @contextmanager
+    def session(self, name: str, *, parent: str | None = None) -> Iterator[None]:
+        """Calls in this block, and in tasks that it starts, belong to the session. A sub-agent's has a `parent`."""
+        token = self._session.set((name, parent))
+        try:
+            yield
+        finally:
+            self._session.reset(token)
+
+    @property
+    def current_session(self) -> str | None:
+        """The session of the enclosing `session` block."""
+        return self._place(None, None)[0]
+
+    def message(self, role: str, text: object, *, session: str | None = None, parent: str | None = None) -> None:
+        """Pass on what the `user`, `system` or `assistant` said, for the `taint`, `canary` and `repeat` rules."""
+        session, parent = self._place(session, parent)
+        self._say(Message(agent=self.agent, session=session, parent=parent, role=name_of(role), text=_text(text)))
+
+    def notice(self, kind: str, text: object, *, session: str | None = None) -> None:
+        """Put something on the alerts topic."""
+        self._say(Notice(agent=self.agent, session=self._place(session, None)[0], kind=name_of(kind), text=_text(text)))
+
+    def check(self, session: str | None = None, *, parent: str | None = None) -> None:
+        """Raise `Killed` if the agent or session has been stopped. For long tools, and between model calls."""
+        session, parent = self._place(session, parent)
+        keeper = self._runtime.started()
+        with self._runtime.lock:
+            keeper.check(keeper.line_of(session, parent))
+
+    @property
+    def kills(self) -> list[Kill]:
+        """The kills and quarantines in force on the whole agent."""
+        keeper = self._runtime.started()
+        with self._runtime.lock:
+            return keeper.standing.kills
+
+    @property
+    def in_touch(self) -> bool:
+        """Whether the guard holds a lease from the monitor."""
+        keeper = self._runtime.started()
+        with self._runtime.lock:
+            return keeper.in_touch(keeper.clock())
+
+    @property
+    def fails_open(self) -> bool:
+        """Whether calls go on without a lease, by this guard's choice or the policy's."""
+        return self._runtime.started().fails_open
+
+    def watch(self, callback: Callable[[list[Kill]], object]) -> None:
+        """Have `kills` passed to a function, on the guard's own thread, each time that it changes."""
+        self._runtime.watch(callback)
+
+    def flush(self, timeout: float = FLUSH_WAIT) -> bool:
+        """Wait until the log has every event so far. Returns whether it has."""
+        return self._runtime.flush(timeout)
+
+    def close(self) -> None:
+        """Flush and stop. It happens by itself at exit."""
+        self._runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _place(self, session: str | None, parent: str | None) -> tuple[str | None, str | None]:
+        if session is None:
+            session, inherited = self._session.get()
+            parent = inherited if parent is None else parent
+        return session and name_of(session), parent and name_of(parent)
+
+    def _say(self, event: Message | Notice) -> None:
+        keeper = self._runtime.started()
+        with self._runtime.lock:
+            keeper.say(event)
+
+
+def _checked_name(agent: str | None, credential: Credential | None) -> str:
+    if credential and agent not in (None, credential.agent):
+        raise KillcordError(f"the credential is for {credential.agent!r}, and cannot speak for {agent!r}")
+    try:
+        return TypeAdapter[str](AgentName).validate_python(credential.agent if credential else agent)
+    except ValidationError:
+        fix = 'write Guard("billing"), or set KILLCORD_AGENT'
+        raise KillcordError(f"an agent's name has 1 to 256 printable characters; {fix}") from None
+
+
+def _text(value: object) -> str:
+    return str(snapshot(value).value)
+
+
+def _line(value: object) -> str:
+    return shorten(_text(value), 2000)

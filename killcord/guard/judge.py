@@ -1,0 +1,167 @@
+"""The rules that a guard applies itself, so that an offending call never starts. They are the monitor's own."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from killcord.engine.codec import StateCodec
+from killcord.engine.orders import revived_scopes
+from killcord.engine.responses import is_enforced, paths_of, response_to
+from killcord.engine.rulebook import Hits, Plan, Rulebook
+from killcord.engine.sessions import SessionKeeper
+from killcord.engine.state import AgentState, SessionState
+from killcord.guard.gates import Gate, Gates
+from killcord.policy import Policy
+from killcord.records.control import BreakerChange, Kill
+from killcord.records.events import Call, Message, Outcome
+from killcord.records.findings import SEVERITY, Response
+from killcord.rule import Attempt, Hit, Rule
+
+
+class Objection(NamedTuple):
+    rule: str
+    response: Response
+    reason: str
+    retry_after: float | None = None
+    by_breaker: bool = False
+
+
+@dataclass(slots=True)
+class Judged:
+    call: Call
+    session: SessionState
+    attempt: Attempt
+    plan: Plan
+    objection: Objection | None = None
+    may_probe: bool = False
+    """A breaker in its way has cooled down."""
+
+
+class Judge:
+    def __init__(self, agent: str) -> None:
+        self.agent = AgentState(agent)
+        self.gates = Gates()
+        self.use(Policy())
+
+    def use(self, policy: Policy) -> None:
+        self._policy = policy
+        self._all_rules = Rulebook(policy.rules.values())
+        self._rules = Rulebook(rule for rule in policy.rules.values() if rule.local and is_enforced(policy, rule))
+        self._sessions = SessionKeeper(self._rules, policy.sessions)
+
+    def take_counts(self, counts: str) -> None:
+        self.agent.rules = StateCodec(self._rules.rules.values()).load_rules(counts)
+
+    def session(self, name: str | None, parent: str | None, now: float) -> SessionState:
+        agent = self.agent
+        agent.events += 1
+        known = len(agent.sessions)
+        session = self._sessions.use(agent, name or "", parent, now)
+        if len(agent.sessions) > known:
+            for evicted in self._sessions.evict(agent, now):
+                self.gates.remove(it for it in self.gates.by_session.get(evicted.name, {}).values() if it.provisional)
+        return session
+
+    def call(self, call: Call, as_sent: Call, session: SessionState, now: float, *, whole: bool) -> Judged:
+        """Judge and count a call. The monitor's breakers name it `as_sent`, with its private parts hidden."""
+        agent = self.agent
+        agent.calls += 1
+        attempt = Attempt(call.tool, agent.calls, now, call.batch, session.depth, not session.calls)
+        session.calls += 1
+        judged = Judged(call, session, attempt, self._rules.plan(agent.name, call.tool, True))
+        if self.gates.by_session and self._policy.mode == "enforce":
+            self._meet_gates(judged, as_sent, now)
+        if hits := judged.plan.judge_call(agent, session, call, attempt):
+            objection = self._object(hits, session, now, call)
+            if objection and (judged.objection is None or SEVERITY[objection.response] > SEVERITY["open"]):
+                judged.objection = objection
+        if not whole and judged.objection is None and (unchecked := judged.plan.when_blocked().calls):
+            judged.objection = Objection(unchecked[0][0].name, "refuse", "its arguments are too large to be checked")
+        return judged
+
+    def take_back(self, judged: Judged) -> None:
+        judged.plan.take_back(self.agent, judged.session, judged.call, judged.attempt)
+
+    def outcome(self, judged: Judged, outcome: Outcome, now: float) -> Objection | None:
+        hits = judged.plan.judge_outcome(self.agent, judged.session, outcome, judged.attempt, now)
+        return self._object(hits, judged.session, now, tool=judged.call.tool) if hits else None
+
+    def message(self, message: Message, session: SessionState, now: float) -> Objection | None:
+        hits = self._rules.plan(self.agent.name, None, True).judge_message(self.agent, session, message, now)
+        return self._object(hits, session, now)
+
+    def breaker_changed(self, breaker: BreakerChange) -> None:
+        gate = self.gates.update(breaker)
+        if breaker.state != "open":
+            self._forgive(gate)
+
+    def breakers_are(self, breakers: tuple[BreakerChange, ...]) -> None:
+        """Start again from a welcome. It names sessions' breakers only as doubts, which the monitor is asked about."""
+        listed = {breaker.id for breaker in breakers}
+        gone = [gate for gate in self.gates.all() if not gate.provisional and gate.breaker.id not in listed]
+        self.gates.remove(gone)
+        for gate in gone:
+            self._forgive(gate)
+        for breaker in breakers:
+            self.breaker_changed(breaker)
+
+    def revived(self, kill: Kill) -> None:
+        for scope in revived_scopes(self.agent, kill):
+            self._rules.forgive(scope, kill)
+            gates = self.gates.by_session.get(scope.name if isinstance(scope, SessionState) else None, {})
+            self.gates.remove(gate for gate in gates.values() if gate.provisional)
+
+    def _meet_gates(self, judged: Judged, as_sent: Call, now: float) -> None:
+        for gate in self.gates.around(judged.session.name):
+            breaker = gate.breaker
+            if gate.provisional and now >= breaker.until:
+                self.gates.remove([gate])
+                self._forgive(gate)
+            elif not self._all_rules.blocks(breaker.rule, breaker.paths, judged.call if gate.provisional else as_sent):
+                continue
+            elif breaker.state == "open" and now < breaker.until:
+                judged.objection = Objection(breaker.rule, "open", breaker.reason, breaker.until - now, by_breaker=True)
+                judged.plan = judged.plan.when_blocked()
+                return
+            else:
+                judged.may_probe = True
+                self._forgive(gate, (self._path_of(breaker.rule, judged.call),))
+
+    def _path_of(self, rule_name: str, call: Call) -> str:
+        rule = self._rules.rules.get(rule_name)
+        return rule.path_of(call) if rule else call.tool
+
+    def _forgive(self, gate: Gate, own_paths: tuple[str, ...] = ()) -> None:
+        breaker, was_forgiven, gate.forgiven = gate.breaker, gate.forgiven, True
+        session = SessionState("") if breaker.session is None else self.agent.sessions.get(breaker.session)
+        unknown_paths = tuple(path for path in own_paths if path not in breaker.paths)
+        if session and (unknown_paths or not was_forgiven):
+            self._rules.forgive_paths(breaker.rule, (*breaker.paths, *unknown_paths), self.agent, session)
+
+    def _object(
+        self, hits: Hits, session: SessionState, now: float, call: Call | None = None, tool: str | None = None
+    ) -> Objection | None:
+        gravest = None
+        for rule, hit in sorted(hits, key=lambda pair: SEVERITY[response_to(*pair)]):
+            response = response_to(rule, hit)
+            if response == "open":
+                self._expect_breaker(rule, hit, paths_of(rule, hit, call, tool), session, now)
+            if response != "alert":
+                cool_down = self._policy.breaker.cool_down if response == "open" else None
+                gravest = Objection(rule.name, response, hit.message, cool_down)
+        return gravest
+
+    def _expect_breaker(
+        self, rule: Rule[Any], hit: Hit, paths: tuple[str, ...], session: SessionState, now: float
+    ) -> None:
+        breaker = BreakerChange(
+            id=f"{rule.name} {self.agent.events}",
+            ts=now,
+            agent=self.agent.name,
+            session=session.name if rule.scope == "session" else None,
+            rule=rule.name,
+            paths=paths,
+            state="open",
+            until=now + self._policy.breaker.cool_down,
+            reason=hit.message,
+        )
+        self.gates.expect(breaker)

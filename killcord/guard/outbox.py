@@ -1,0 +1,68 @@
+"""The events that have yet to reach the log."""
+
+from collections import deque
+from collections.abc import Callable
+from itertools import islice
+from typing import Final, NamedTuple
+
+from killcord.records.events import Call, Event
+
+MAX_EVENTS: Final = 20_000
+MAX_SIZE: Final = 32_000_000
+_BATCH: Final = 500
+_BATCH_SIZE: Final = 1_000_000
+
+
+class _Queued(NamedTuple):
+    event: Event
+    size: int
+    at: float
+
+
+class Outbox:
+    """An event stays until the log has it. The guard admits no call while this is full, unless it fails open."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+        self._queue: deque[_Queued] = deque()
+        self._size = 0
+        self.added = self.sent = self.dropped = 0
+
+    def __len__(self) -> int:
+        return len(self._queue)
+
+    @property
+    def full(self) -> bool:
+        return len(self._queue) >= MAX_EVENTS or self._size >= MAX_SIZE
+
+    @property
+    def unsent_calls(self) -> int:
+        return sum(isinstance(queued.event, Call) for queued in self._queue)
+
+    def waited(self, now: float) -> float:
+        """For how long the oldest event has been here."""
+        return now - self._queue[0].at if self._queue else 0.0
+
+    def add(self, event: Event, size: int, now: float) -> None:
+        # The headroom is for the outcomes of calls that were admitted before it filled.
+        if len(self._queue) >= 2 * MAX_EVENTS or self._size >= 2 * MAX_SIZE:
+            self.dropped += 1
+            return
+        self._queue.append(_Queued(event, size, now))
+        self._size += size
+        self.added += 1
+        if len(self._queue) == 1:
+            self._wake()
+
+    def peek(self) -> list[Event]:
+        batch, size = [], 0
+        for queued in islice(self._queue, _BATCH):
+            batch.append(queued.event)
+            if (size := size + queued.size) > _BATCH_SIZE:
+                break
+        return batch
+
+    def remove(self, count: int) -> None:
+        for _ in range(count):
+            self._size -= self._queue.popleft().size
+        self.sent += count

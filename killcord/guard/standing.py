@@ -1,0 +1,166 @@
+"""Where an agent stands, as far as its guard can prove from the control topic.
+
+Anything that tightens is believed on its signature alone. Anything that loosens must also come from the monitor, in
+the chain or in answer to this guard's own hello.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from typing import Final, NamedTuple
+
+from killcord.engine.bloom import Bloom
+from killcord.guard.lease import Lease
+from killcord.log.control import ControlState, answers_another
+from killcord.records.control import (
+    BreakerChange,
+    ControlRecord,
+    Heartbeat,
+    Kill,
+    PolicyInForce,
+    Relay,
+    Verdict,
+    Welcome,
+)
+from killcord.records.events import Hello
+from killcord.records.keyring import Untrusted, parse_envelope, unverified
+from killcord.records.signing import Envelope, Trust
+
+_MAX_HELLOS: Final = 64
+_MAX_NAMED: Final = 100
+_HELLO_INTERVAL: Final = 5
+_DOUBT_INTERVAL: Final = 60
+
+
+class _Asked(NamedTuple):
+    at: float
+    kills: frozenset[str]
+
+
+class Standing:
+    def __init__(self, agent: str, trust: Trust, clock_offset: float) -> None:
+        self.agent = agent
+        self.control = ControlState(trust, agent)
+        self.lease = Lease(clock_offset)
+        self.welcomed = False
+        self.doubtful: Bloom | None = None
+        """Sessions that had a stop or a breaker at the last welcome. Only the monitor knows which."""
+        self._head: str | None = None
+        self._hellos: dict[str, _Asked] = {}
+        self._last_hello = -math.inf
+        self._unsure = True
+
+    @property
+    def kills(self) -> list[Kill]:
+        return self.control.halts.of_agent(self.agent)
+
+    def halt_of(self, sessions: tuple[str, ...] = ()) -> Kill | None:
+        """What stops these sessions' calls. A quarantine counts until its redirect is confirmed."""
+        control = self.control
+        for kill in sorted(self.kills, key=lambda it: it.level != "kill"):
+            report = control.enforcement(kill, self.agent)
+            if kill.level == "kill" or report is None or report.action != "redirected":
+                return kill
+        return control.halts.stop_of(self.agent, sessions)
+
+    def hello(self, now: float, lease: float, new_id: Callable[[], str]) -> Hello | None:
+        """A hello, if one is due."""
+        since = now - self._last_hello
+        if not (
+            (self._unsure and since >= min(_HELLO_INTERVAL, lease / 3)) or (self.doubtful and since >= _DOUBT_INTERVAL)
+        ):
+            return None
+        kills = [kill.id for kill in islice(chain(self.kills, self.control.halts.stops(self.agent)), _MAX_NAMED)]
+        policy, nonce = self.control.policy, new_id()
+        self._hellos[nonce], self._last_hello = _Asked(now, frozenset(kills)), now
+        if len(self._hellos) > _MAX_HELLOS:
+            del self._hellos[next(iter(self._hellos))]
+        return Hello(agent=self.agent, id=nonce, policy=policy.id if policy else None, kills=kills or None)
+
+    def start_afresh(self) -> None:
+        """The stream was broken off, so whatever was asked on it may never be answered."""
+        self._unsure, self._last_hello = True, -math.inf
+
+    def forget_monitor(self) -> None:
+        self._hellos, self._head, self.welcomed, self.lease.heard = {}, None, False, -math.inf
+
+    def receive(self, key: bytes, value: bytes, now: float, lease: float) -> list[ControlRecord]:
+        """Take in one record of the control topic. Returns those in it that were believed."""
+        if answers_another(key, self.agent):
+            return []
+        try:
+            envelope = parse_envelope(value)
+            if key.startswith(b"welcome/"):
+                return list(self._welcome(envelope, now))
+            record = self.control.keyring.open(envelope)
+            if isinstance(record, Heartbeat):
+                self._beat(record, now, lease)
+                return []
+            return self._decision(record, envelope)
+        except Untrusted:
+            return []
+
+    def remembered(self) -> list[Envelope]:
+        """What a guard needs if it restarts while the log is out of reach."""
+        control = self.control
+        policy = [control.policy_envelope] if control.policy_envelope else []
+        return [*control.key_changes.values(), *policy, *(control.kills[kill.id][1] for kill in self.kills)]
+
+    def recall(self, envelopes: list[Envelope]) -> None:
+        for envelope in envelopes:
+            try:
+                self.control.admit(envelope, vouched=True)
+            except Untrusted:
+                continue
+
+    def _decision(self, record: ControlRecord, envelope: Envelope) -> list[ControlRecord]:
+        in_chain = record.link is not None and record.link.after == self._head
+        believed: list[ControlRecord] = []
+        if isinstance(record, Relay) and record.order and record.problem is None:
+            believed.append(self.control.admit(record.order, vouched=True))
+        elif isinstance(record, Kill) or (isinstance(record, PolicyInForce) and (in_chain or self._head is None)):
+            self.control.apply(record, envelope)
+            believed.append(record)
+        elif (
+            isinstance(record, Verdict) or (isinstance(record, BreakerChange) and in_chain)
+        ) and record.agent == self.agent:
+            believed.append(record)
+        if in_chain:
+            self._head = envelope.digest
+        return believed
+
+    def _beat(self, beat: Heartbeat, now: float, lease: float) -> None:
+        # Another head means that a link was missed, and a missed link may be a kill.
+        renewed = beat.head == self._head and self.lease.beat(beat.ts, now)
+        if not renewed or now - self.lease.heard > lease / 2:
+            self._unsure = True
+
+    def _welcome(self, envelope: Envelope, now: float) -> Iterator[ControlRecord]:
+        control, claimed = self.control, unverified(envelope)
+        if not isinstance(claimed, Welcome) or claimed.id not in self._hellos or claimed.agent != self.agent:
+            return
+        # The monitor's own key may be among the changes, each of which an operator has signed.
+        for change in claimed.keys:
+            if unverified(change).id not in control.key_changes:
+                self._trust_change(change)
+        control.keyring.open(envelope)
+        asked = self._hellos[claimed.id]
+        self._hellos = {nonce: other for nonce, other in self._hellos.items() if other.at > asked.at}
+        if claimed.policy:
+            control.policy = None
+        listed = [control.admit(it, vouched=True) for it in (*claimed.keys, claimed.policy, *claimed.orders) if it]
+        self._head, self.welcomed = claimed.head, True
+        self.doubtful = Bloom.decode(claimed.doubtful_sessions) if claimed.doubtful_sessions else None
+        self.lease.welcomed(claimed.ts, asked.at, now)
+        # A kill learnt since the hello, and not in this answer, may have been lifted long ago.
+        accounted = asked.kills | {record.id for record in listed}
+        self._unsure = any(kill.id not in accounted for kill in self.kills)
+        yield from listed
+        yield claimed
+
+    def _trust_change(self, envelope: Envelope) -> None:
+        try:
+            if self.control.keyring.open(envelope).type == "key-change":
+                self.control.admit(envelope)
+        except Untrusted:
+            return
