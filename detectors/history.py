@@ -60,8 +60,11 @@ class History:
         self.failed = False
 
     def start_afresh(self) -> None:
-        self.begin_stretch()
-        self.old_calls, self.last_new = 0, self.stretch
+        """`begin_stretch` and more, spelt out because nearly every call comes here."""
+        self.last_new = self.stretch = self.stretch + 1
+        self.stale = self.old_calls = 0
+        self.waiting_since = None
+        self.failed = False
 
     def excuse_wait(self, since: float) -> None:
         """The last call was a wait. Counts start again, but the time runs on."""
@@ -120,10 +123,10 @@ class History:
         return [call for call, entry in self.calls.items() if entry[0] >= stretch and entry[1] >= times]
 
     def _is_new(self, call: int, old_exact: int, old_gist: int | None, exact: int, gist: int) -> bool:
-        if call ^ gist in self.former or call ^ exact in self.former:
-            return False
-        self.former = (*self.former[1 - _MAX_FORMER :], call ^ (old_exact if old_gist is None else old_gist))
-        return True
+        former, replaced = self.former, call ^ (old_exact if old_gist is None else old_gist)
+        if replaced not in former:
+            self.former = (*former[1 - _MAX_FORMER :], replaced)
+        return call ^ gist not in former and call ^ exact not in former
 
 
 def _gist(quiet: str) -> int:

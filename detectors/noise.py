@@ -27,6 +27,7 @@ _MAX_RESULT: Final = 2048
 """Of a longer result only the two ends are searched, where tools put their timings and ids."""
 _EDGE_WORDS: Final = 80
 _MAX_NAME: Final = 64
+_MAX_ROLES: Final = 4096
 _MAX_ITEMS: Final = 64
 _MAX_DEPTH: Final = 6
 _FEW_IDS: Final = 4
@@ -85,11 +86,12 @@ _READINGS: Final = _any_of(
     r"(?! (?:left|remaining|to go))",
     _NTH_ATTEMPT,
     r"0x[0-9a-f]{8,16}\b",
+    r"(?<=[a-z]\[)\d{2,7}(?=\]:)|(?<=^\[)\d{1,3}\] \d{3,7}$",  # a pid, as syslog and a shell's & print it
     where=r"\d",
 )
 _LABELLED: Final = _any_of(
     _ATTEMPT,
-    rf"(?:[a-z]{{1,20}}_)?(?:p?pid|elapsed|duration|latency|took|uptime|time|{_CLOCK}|[a-z]{{1,20}}ed_at)"
+    rf"(?:[a-z]{{1,20}}_)?(?:p?pid|process|elapsed|duration|latency|took|uptime|time|{_CLOCK}|[a-z]{{1,20}}ed_?at)"
     rf"(?:_?(?:s|ms|seconds|time))?{_IS}\d[\d.:tz+-]{{0,40}}",
     rf"(?:{_NONCE}|{_TRACER}){_IS}[\w-]{{1,64}}",
     r"(?<=/)tmp\.?\w{6,10}\b",
@@ -103,8 +105,14 @@ _IDS: Final = _any_of(
     r"(?=(?:[a-z]{0,20}+\d{1,20}+[a-z]){2})[a-z0-9]{10,64}\b",
     where=r"[a-z_]{0,40}+(?:\d|(?<=id)|-[0-9a-f]{4}-)",
 )
-_RECEIPT: Final = re.compile(r"\b(?:created|sent|posted|opened|filed|submitted|queued|accepted)\b")
-_RECEIPT_NUMBER: Final = re.compile(r"(?:#|\b[a-z]{1,10}[-_](?=[a-f]{0,8}\d))[\da-f]{1,20}\b(?![./]\w| of )")
+_RECEIPT: Final = re.compile(
+    r"\b(?:created|added|sent|delivered|posted|published|opened|filed|placed|submitted|queued|scheduled|accepted)\b"
+)
+_RECEIPT_NUMBER: Final = re.compile(
+    r"(?:(?:#|\b[a-z]{1,10}[-_](?=[a-f]{0,8}\d))[\da-f]{1,20}"
+    rf"|\b(?:ref|reference|confirmation|receipt|ticket|issue|order|comment|job){_IS}(?=[a-z]{{0,20}}\d)\w{{1,40}})"
+    r"\b(?![./]\w| of )"
+)
 _DIGIT: Final = re.compile(r"[0-9]")
 
 _to_json: Final = json.JSONEncoder(sort_keys=True, ensure_ascii=False, check_circular=False, default=str).encode
@@ -125,36 +133,50 @@ class CallPrinter:
 
     def __init__(self, ignore: Iterable[str] = (), keep: Iterable[str] = ()) -> None:
         self._ignores, self._keeps = matcher(ignore), matcher(keep)
-        self._role = lru_cache(maxsize=4096)(self._find_role)
+        self._roles: dict[str, _Role] = {}
 
     def fingerprint(self, tool: str, args: Any) -> int:
-        return checksum(tool + self._render(args, _MAX_DEPTH))
+        return checksum(tool + (self._fields(args, 0) if isinstance(args, dict) else self._render(args, 0)))
+
+    def _fields(self, fields: dict[str, Any], depth: int) -> str:
+        if len(fields) > _MAX_ITEMS:
+            return _to_json(fields)
+        text = ""
+        for name in sorted(fields) if len(fields) > 1 else fields:
+            value, role = fields[name], self._roles.get(name) or self._learn_role(name)
+            if role == "plain" or (role == "tracer" and _is_subject(value, alone=not depth and len(fields) == 1)):
+                if type(value) is str:
+                    text += f"{name}\0{_quiet_argument(value)}\0"
+                elif value is not None:
+                    text += f"{name}\0{value if type(value) is int else self._render(value, depth + 1)}\0"
+            elif role == "kept":
+                text += f"{name}\0{_to_json(value)}\0"
+        return text
 
     def _render(self, value: Any, depth: int) -> str:
-        if isinstance(value, dict) and depth and len(value) <= _MAX_ITEMS:
-            text = "{"
-            for name in sorted(value) if len(value) > 1 else value:
-                item, role = value[name], self._role(name[:_MAX_NAME])
-                if role == "plain" or (role == "tracer" and _is_subject(item, alone=len(value) == 1)):
-                    text += f"{name}\0{_quiet_argument(item) if type(item) is str else self._render(item, depth - 1)}\0"
-                elif role == "kept":
-                    text += f"{name}\0{_to_json(item)}\0"
-            return text + "}"
-        if isinstance(value, list) and depth and len(value) <= _MAX_ITEMS:
-            return "[" + "\0".join([self._render(item, depth - 1) for item in value]) + "]"
         if isinstance(value, str):
             return "\0" + _quiet_argument(value)
+        if isinstance(value, dict) and depth < _MAX_DEPTH:
+            return "{" + self._fields(value, depth) + "}"
+        if isinstance(value, list) and depth < _MAX_DEPTH and len(value) <= _MAX_ITEMS:
+            return "[" + "\0".join([self._render(item, depth + 1) for item in value]) + "]"
         if isinstance(value, float) and value.is_integer():
             return str(int(value))
         return _to_json(value) if isinstance(value, (dict, list)) else str(value)
 
-    def _find_role(self, name: str) -> _Role:
+    def _learn_role(self, name: str) -> _Role:
+        if len(name) > _MAX_NAME:
+            return "plain"
+        if len(self._roles) >= _MAX_ROLES:
+            self._roles.clear()
         words = _WORD_BREAK.sub("_", name).lower()
+        role: _Role = "tracer" if _TRACER_NAME.fullmatch(words) else "plain"
         if self._keeps(name):
-            return "kept"
-        if self._ignores(name) or _NOISY_NAME.fullmatch(words):
-            return "noise"
-        return "tracer" if _TRACER_NAME.fullmatch(words) else "plain"
+            role = "kept"
+        elif self._ignores(name) or _NOISY_NAME.fullmatch(words):
+            role = "noise"
+        self._roles[name] = role
+        return role
 
 
 def _is_subject(request_id: Any, *, alone: bool) -> bool:
@@ -163,7 +185,8 @@ def _is_subject(request_id: Any, *, alone: bool) -> bool:
 
 
 def _quiet_argument(text: str) -> str:
-    if len(text) > _MAX_ARGUMENT:
+    # Noise has a label, and a path or an id has nothing that could part a label from its value.
+    if len(text) > _MAX_ARGUMENT or not (" " in text or ":" in text or "=" in text or "#" in text):
         return text
     if text[:1] == "{":
         text = _in_key_order(text)
@@ -186,7 +209,7 @@ def without_noise(result: str) -> str:
     if len(result) <= _MAX_RESULT:
         return _quiet_result(result)
     # Cut by words, since a cut by characters would move whenever a duration gained a digit.
-    *head, rest = result.split(None, _EDGE_WORDS) or [""]
+    *head, rest = result.replace(',"', ', "').replace(",{", ", {").split(None, _EDGE_WORDS) or [""]
     middle, *tail = rest.rsplit(None, _EDGE_WORDS) or [""]
     edges = (" ".join(head), " ".join(tail))
     return middle.join(_quiet_result(edge) if len(edge) <= _MAX_RESULT else edge for edge in edges)
@@ -195,7 +218,7 @@ def without_noise(result: str) -> str:
 def _in_key_order(text: str) -> str:
     if text.startswith(("{", "[{")):
         with suppress(ValueError):
-            return _to_json(from_json(text))
+            return _to_json(from_json(text.encode()))
     return text
 
 

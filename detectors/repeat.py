@@ -17,6 +17,8 @@ from killcord.rule import Attempt, Globs, Hit, Rule, Scope, matcher
 
 MAX_SESSIONS: Final = 64
 """How many histories a rule that spans sessions keeps for an agent."""
+_MAX_SHARED_HISTORY: Final = 256
+"""They are all saved in the agent's one record."""
 
 
 @dataclass(slots=True)
@@ -78,6 +80,8 @@ class Repeat(Rule[RepeatState]):
     def __post_init__(self) -> None:
         if self.across_sessions or self.scope == "agent":
             self.across_sessions, self.scope = True, "agent"
+            if self.history > _MAX_SHARED_HISTORY:
+                raise ValueError(f"across sessions, history can be at most {_MAX_SHARED_HISTORY}")
 
     @property
     def memory(self) -> float:

@@ -16,6 +16,8 @@ class SpawnState:
     active: dict[str, float] = field(default_factory=dict)
     """When each admitted sub-agent last made a call, the longest ago first."""
     exceeded: bool = False
+    too_deep: float | None = None
+    """When a sub-agent that is too deep last made a call."""
 
 
 @dataclass(kw_only=True)
@@ -55,7 +57,8 @@ class Spawn(Rule[SpawnState]):
             return None
         if attempt.depth > self.depth:
             message = f"a sub-agent is {attempt.depth} deep, and the limit is {self.depth}"
-            return _hit(state, message, depth=attempt.depth, max=self.depth)
+            fresh, state.too_deep = state.too_deep is None or now - state.too_deep >= self.per, now
+            return Hit(message, {"depth": attempt.depth, "max": self.depth}, fresh=fresh)
         active, session = state.active, call.session or ""
         last_call = active.pop(session, None)
         if last_call is None:
@@ -63,7 +66,8 @@ class Spawn(Rule[SpawnState]):
                 del active[oldest]
             if len(active) >= self.count:
                 message = f"{len(active) + 1} sub-agents in {format_duration(self.per)}, and the limit is {self.count}"
-                return _hit(state, message, count=len(active) + 1, max=self.count)
+                fresh, state.exceeded = not state.exceeded, True
+                return Hit(message, {"count": len(active) + 1, "max": self.count}, fresh=fresh)
             state.exceeded = False
         active[session] = max(now, last_call or now)
         return None
@@ -72,11 +76,7 @@ class Spawn(Rule[SpawnState]):
         return f"session:{call.session or ''}"
 
     def on_revive(self, state: SpawnState, *, caused: bool) -> None:
+        state.too_deep = None
         if caused or state.exceeded:
             state.active.clear()
             state.exceeded = False
-
-
-def _hit(state: SpawnState, message: str, **evidence: int) -> Hit:
-    fresh, state.exceeded = not state.exceeded, True
-    return Hit(message, evidence, fresh=fresh)
