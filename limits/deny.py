@@ -1,5 +1,6 @@
 """Calls that are never allowed."""
 
+import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,6 +14,9 @@ from killcord.rule import Attempt, Globs, Hit, Rule, Scope, matcher
 
 ANY_ARGUMENT: Final = "*"
 _EPISODE_GAP: Final = 600
+_NOT_LITERAL: Final = re.compile(r"[*?]|\[.*\]", re.DOTALL)
+_ACCENTED_RUN: Final = re.compile(r"[\0-\x7f]?[^\0-\x7f]{1,256}")
+"""Normalising sorts a letter's accents in quadratic time, so it is done in pieces."""
 
 
 @dataclass(slots=True)
@@ -41,15 +45,20 @@ class Deny(Rule[DenyState]):
     scope: Scope = "session"
     args: dict[str, Globs] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        for name, globs in self.args.items():
+            if not globs:
+                raise ValueError(f"args.{name} has no patterns, so the rule would deny nothing")
+
     @cached_property
     def _patterns(self) -> dict[str, Callable[[str], object]]:
-        return {name: matcher(map(_plain, globs)) for name, globs in self.args.items()}
+        return {name: value_matcher(globs) for name, globs in self.args.items()}
 
     def on_call(self, state: DenyState, call: Call, attempt: Attempt, now: float) -> Hit | None:
         matched = {}
         for name, matches in self._patterns.items():
             values = call.args if name == ANY_ARGUMENT else list(values_named(call.args, name))
-            text = next((text for text in leaves(values) if matches(_plain(text))), None)
+            text = next((text for text in leaves(values) if matches(text)), None)
             if text is None:
                 state.last_denied = None
                 return None
@@ -65,6 +74,31 @@ class Deny(Rule[DenyState]):
         state.last_denied = None
 
 
+def value_matcher(globs: tuple[str, ...]) -> Callable[[str], object]:
+    """Like `matcher`, for values, which can be long and disguised.
+
+    >>> matches = value_matcher(("*rm -rf*", "22"))
+    >>> [bool(matches(text)) for text in ("sudo RM -RF /", "rm -r /", " 22.0")]
+    [True, False, True]
+    """
+    plain = [_plain(glob) for glob in globs]
+    matches = matcher(plain)
+    # Looking for a piece of each glob is many times faster than matching it, and rules out nearly every value.
+    pieces = {max(_NOT_LITERAL.split(glob.lower() if glob.isascii() else ""), key=len) for glob in plain}
+
+    def test(text: str) -> object:
+        text = _plain(text)
+        if text.isascii() and not any(map(text.lower().__contains__, pieces)):
+            return False
+        return matches(text) or (text.endswith(".0") and text[:-2].isdigit() and matches(text[:-2]))
+
+    return test
+
+
 def _plain(text: str) -> str:
     """Padding and full-width letters reach the same mailbox or file, so they do not hide a match."""
-    return unicodedata.normalize("NFKC", text).strip()
+    return (text if text.isascii() else _ACCENTED_RUN.sub(_normalise, text)).strip()
+
+
+def _normalise(run: re.Match[str]) -> str:
+    return unicodedata.normalize("NFKC", run[0])
