@@ -1,5 +1,7 @@
 """Reading a policy and all that it extends."""
 
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Final
 
@@ -7,7 +9,7 @@ from pydantic import ValidationError
 
 from killcord.policy.mistakes import explain, suggest
 from killcord.policy.model import Policy
-from killcord.policy.yaml_file import PolicyError, YamlFile
+from killcord.policy.yaml_file import MAX_BYTES, PolicyError, YamlFile
 
 PRESETS: Final = Path(__file__).parent / "presets"
 _MAX_FILES: Final = 32
@@ -24,7 +26,7 @@ def load_policy(name_or_path: str | Path = "default") -> Policy:
     ['calls', 'loop', 'failing', 'spike', 'drift']
     """
     path = _find(name_or_path, Path())
-    return _resolve(YamlFile.read(path), path.parent)
+    return _resolve(YamlFile.read(path), path.parent, (path.resolve(),))
 
 
 def parse_policy(text: str, *, folder: Path = Path()) -> Policy:
@@ -34,50 +36,59 @@ def parse_policy(text: str, *, folder: Path = Path()) -> Policy:
     Traceback (most recent call last):
     killcord.policy.yaml_file.PolicyError: policy:1: unknown key rules.calls.pre; did you mean per?
     """
-    return _resolve(YamlFile(text, "policy"), folder)
+    return _resolve(YamlFile(text, "policy"), folder, ())
 
 
 def _find(name_or_path: str | Path, folder: Path, asked_at: str = "") -> Path:
     if name_or_path in preset_names():
         return PRESETS / f"{name_or_path}.yaml"
-    path = folder / Path(name_or_path).expanduser()
+    path = folder / os.path.expanduser(name_or_path)  # noqa: PTH111 - pathlib's raises on a name that is no user's
     try:
         if path.exists():
             return path
     except OSError as error:
         raise PolicyError(f"{asked_at}cannot read {path!s:.200}: {error.strerror}") from None
     hint = "" if path.suffix else f" and no preset of that name; {suggest(name_or_path, preset_names())}"
-    raise PolicyError(f"{asked_at}there is no policy file {path}{hint}")
+    raise PolicyError(f"{asked_at}there is no policy file {path!s:.200}{hint}")
 
 
-def _resolve(file: YamlFile, folder: Path) -> Policy:
-    files: list[YamlFile] = []
-    _gather(file, folder, files, depth=0)
+def _resolve(file: YamlFile, folder: Path, lineage: tuple[Path, ...]) -> Policy:
+    files = list(_layers(file, folder, lineage, seen=set()))
     document: dict[str, Any] = {"rules": {}}
     for layer in files:
         _merge(document, layer)
     try:
-        return Policy.model_validate(document)
+        policy = Policy.model_validate(document)
     except ValidationError as error:
         place, message = explain(error, document)
         culprit = next((layer for layer in reversed(files) if place[:2] in layer.lines), file)
         raise PolicyError(f"{culprit.where(place)}: {message}") from None
+    if len(policy.model_dump_json().encode()) > MAX_BYTES:
+        raise PolicyError(f"{file.name}: with its defaults filled in, the policy is over {MAX_BYTES:,} bytes")
+    return policy
 
 
-def _gather(file: YamlFile, folder: Path, files: list[YamlFile], depth: int) -> None:
-    """Add the files that this one extends, and then itself."""
+def _layers(file: YamlFile, folder: Path, lineage: tuple[Path, ...], seen: set[Path]) -> Iterator[YamlFile]:
+    """The files that this one extends, and then itself.
+
+    A file that is reached twice comes only the first time, or it would undo the changes that were made to it.
+    """
     if not isinstance(file.data, dict):
         raise PolicyError(f"{file.where(())}: a policy is a mapping; the least that one says is `extends: default`")
     where = file.where(("extends",))
-    parents = file.data.get("extends") or []
+    parents = file.data.get("extends", [])
     for parent in parents if isinstance(parents, list) else [parents]:
-        if not isinstance(parent, str):
+        if not parent or not isinstance(parent, str):
             raise PolicyError(f"{where}: extends takes a preset's name or a file, or a list of them")
-        if depth + len(files) >= _MAX_FILES:
-            raise PolicyError(f"{where}: extends goes round in a circle, or through more than {_MAX_FILES} files")
         path = _find(parent, folder, f"{where}: ")
-        _gather(YamlFile.read(path), path.parent, files, depth + 1)
-    files.append(file)
+        if (real := path.resolve()) in lineage:
+            raise PolicyError(f"{where}: extends goes round in a circle, back to {path}")
+        if real not in seen:
+            seen.add(real)
+            if len(seen) > _MAX_FILES:
+                raise PolicyError(f"{where}: extends goes through more than {_MAX_FILES} files")
+            yield from _layers(YamlFile.read(path), path.parent, (*lineage, real), seen)
+    yield file
 
 
 def _merge(document: dict[str, Any], file: YamlFile) -> None:
@@ -95,6 +106,9 @@ def _merge_rules(rules: dict[str, Any], changes: Any, file: YamlFile) -> None:
     if not isinstance(changes, dict | None):
         raise PolicyError(f"{file.where(('rules',))}: rules is a mapping from each rule's name to its settings")
     for name, settings in (changes or {}).items():
+        if isinstance(settings, dict) and "kind" not in settings and name in rules:
+            where = file.where(("rules", name))
+            raise PolicyError(f"{where}: {name} replaces the inherited rule whole, so give its kind and all settings")
         if settings is not None:
             rules[name] = settings
         elif rules.pop(name, None) is None:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from killcord.policy.kinds import KINDS
 from killcord.policy.model import Policy
 from killcord.policy.yaml_file import Place
+from killcord.records.payloads import shorten
 
 
 def suggest(word: object, names: Iterable[str]) -> str:
@@ -29,11 +30,13 @@ def explain(error: ValidationError, document: dict[str, Any]) -> tuple[Place, st
     # A misspelt key also shows as a missing one, and the spelling is the thing to fix.
     problem = min(error.errors(include_url=False), key=lambda problem: problem["type"] not in unknown)
     place, given = problem["loc"], problem["input"]
-    path = ".".join(map(str, place))
+    path = ".".join(shorten(str(step), 100) for step in place if step != "[key]")
     if problem["type"] in unknown:
         return place, f"unknown key {path}; {suggest(place[-1], _keys_beside(place, document))}"
     if problem["type"] == "missing":
         return place, f"{path} is missing"
+    if problem["type"] in ("model_type", "dict_type", "dataclass_type"):
+        return place, f"{path} takes a mapping of names to values, not {'nothing' if given is None else given!s:.60}"
     if problem["type"] == "literal_error" and (choices := re.findall(r"'([^']+)'", problem["ctx"]["expected"])):
         return place, f"{path} cannot be {given!r:.60}; {suggest(given, choices)}"
     if len(place) == 2 and place[0] == "rules" and isinstance(given, dict):

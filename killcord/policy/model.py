@@ -4,7 +4,16 @@ from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, StringConstraints, TypeAdapter, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    StringConstraints,
+    TypeAdapter,
+    model_validator,
+)
 
 from killcord.limits.breaker import BreakerSettings
 from killcord.policy.kinds import KINDS
@@ -31,7 +40,18 @@ def _build_rule(settings: Any) -> Rule[Any]:
     kind = settings.get("kind")
     if not isinstance(kind, str) or kind not in KINDS:
         raise ValueError(f"a rule needs a kind, one of: {', '.join(KINDS)}")
-    return _adapter(kind).validate_python({key: value for key, value in settings.items() if key != "kind"})
+    if "name" in settings:
+        raise ValueError("a rule's name is the key that it stands under; leave out name")
+    rule = _adapter(kind).validate_python({key: value for key, value in settings.items() if key != "kind"})
+    if not (rule.agents and rule.tools):
+        raise ValueError("with an empty list of agents or tools, the rule would apply to nothing")
+    return rule
+
+
+def _unreserved(name: str) -> str:
+    if name in RESERVED_NAMES:
+        raise ValueError(f"killcord's own findings use the name {name}; call the rule something else")
+    return name
 
 
 def _dump_rule(rule: Rule[Any]) -> dict[str, Any]:
@@ -65,7 +85,7 @@ class Policy(BaseModel, frozen=True, extra="forbid"):
     version: Literal[1] = 1
     mode: Literal["enforce", "shadow"] = "enforce"
     rules: dict[
-        Annotated[str, StringConstraints(min_length=1, max_length=100)],
+        Annotated[str, StringConstraints(min_length=1, max_length=100), AfterValidator(_unreserved)],
         Annotated[Rule[Any], PlainValidator(_build_rule), PlainSerializer(_dump_rule)],
     ] = {}
     breaker: BreakerSettings = BreakerSettings()
@@ -83,8 +103,6 @@ class Policy(BaseModel, frozen=True, extra="forbid"):
     @model_validator(mode="after")
     def _name_rules(self) -> Self:
         for name, rule in self.rules.items():
-            if name in RESERVED_NAMES:
-                raise ValueError(f"killcord's own findings use the name {name}; call the rule something else")
             rule.name = name
         return self
 

@@ -1,8 +1,9 @@
 """YAML that remembers on which line each value stood."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, ClassVar, Final
 
 import yaml
 
@@ -11,12 +12,35 @@ from killcord.errors import KillcordError
 MAX_BYTES: Final = 700_000  # a policy travels as one record
 _MAX_NODES: Final = 100_000
 _MAX_DEPTH: Final = 20
+_HINTS: Final = {
+    "alias": "put a value that starts with * in quotes",
+    "cannot start any token": "indent with spaces, not tabs, and put a value that starts with @ or % in quotes",
+    "a single document": "a policy is one document, so remove the ---",
+}
 
 Place = tuple[str | int, ...]
 
 
 class PolicyError(KillcordError):
     """A mistake in a policy, with its file and line."""
+
+    def __init__(self, message: str) -> None:
+        # It quotes the file, where a name can hold a line end.
+        super().__init__("".join(char if char.isprintable() else repr(char)[1:-1] for char in message))
+
+
+class _Loader(yaml.CSafeLoader):
+    """Plain values mean what they say. To YAML 1.1, `NO` is false, `0755` is 493 and `22:30` is 1350."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        None: [
+            ("tag:yaml.org,2002:null", re.compile(r"(?:~|null|Null|NULL|)\Z")),
+            ("tag:yaml.org,2002:bool", re.compile(r"(?:true|True|TRUE|false|False|FALSE)\Z")),
+            ("tag:yaml.org,2002:int", re.compile(r"(?:0|-?[1-9][0-9]{0,29}|[1-9][0-9]{0,2}(?:_[0-9]{3}){1,9})\Z")),
+            ("tag:yaml.org,2002:float", re.compile(r"-?(?:0|[1-9][0-9]{0,29})?\.[0-9]{1,30}\Z")),
+            ("tag:yaml.org,2002:merge", re.compile(r"<<\Z")),
+        ]
+    }
 
 
 class YamlFile:
@@ -33,17 +57,18 @@ class YamlFile:
         if len(content) > MAX_BYTES:
             raise PolicyError(f"{name}: the file is over the limit of {MAX_BYTES:,} bytes")
         try:
-            self._check_depth(content)
-            loader = yaml.SafeLoader(content)
+            self._check_shape(content)
+            loader = _Loader(content)
             root = loader.get_single_node()
             if root is not None:
                 self._index(root, ())
             self.data: Any = root and loader.construct_document(root)  # type: ignore[no-untyped-call]
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            hint = "; put a value that starts with * in quotes" if "alias" in f"{error.context}{error.problem}" else ""
+            said = f"{error.context} {error.problem}"
+            hint = next((f"; {hint}" for sign, hint in _HINTS.items() if sign in said), "")
             raise PolicyError(f"{name}:{line}: not valid YAML: {error.problem}{hint}") from None
-        except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # PyYAML's scalars raise all four
+        except (yaml.YAMLError, UnicodeError) as error:
             raise PolicyError(f"{name}: not valid YAML in UTF-8: {str(error).splitlines()[0]}") from None
 
     @classmethod
@@ -61,12 +86,21 @@ class YamlFile:
             known = known[:-1]
         return f"{self.name}:{self.lines[known]}"
 
-    def _check_depth(self, content: bytes | str) -> None:
-        depth = 0
-        for event in yaml.parse(content, Loader=yaml.SafeLoader):
+    def _check_shape(self, content: bytes | str) -> None:
+        """Refuse what must not reach the composer, which recurses and holds the whole document."""
+        depth = nodes = 0
+        for event in yaml.parse(content, Loader=_Loader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            nodes += isinstance(event, yaml.NodeEvent)
             if depth > _MAX_DEPTH:
-                raise PolicyError(f"{self.name}:{event.start_mark.line + 1}: nested over {_MAX_DEPTH} levels deep")
+                problem = f"nested over {_MAX_DEPTH} levels deep"
+            elif nodes > _MAX_NODES:
+                problem = f"the file has over {_MAX_NODES:,} values"
+            elif getattr(event, "tag", None):
+                problem = "a policy has no YAML tags; put a value that starts with ! in quotes"
+            else:
+                continue
+            raise PolicyError(f"{self.name}:{event.start_mark.line + 1}: {problem}")
 
     def _index(self, node: yaml.Node, place: Place) -> None:
         """An alias is visited each time it is used, so that the bounds hold for the expanded document."""
@@ -84,6 +118,7 @@ class YamlFile:
                 if not isinstance(key, yaml.ScalarNode):
                     raise PolicyError(f"{self.name}:{line}: a key must be a plain name")
                 if (*place, key.value) in self.lines:
-                    raise PolicyError(f"{self.name}:{line}: {key.value} appears twice, and one would be ignored")
+                    raise PolicyError(f"{self.name}:{line}: {key.value:.100} appears twice, and one would be ignored")
                 self.lines[*place, key.value] = line
+                self._characters += len(key.value)
                 self._index(item, (*place, key.value))

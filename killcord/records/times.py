@@ -11,7 +11,7 @@ EARLIEST: Final = datetime(2000, 1, 1, tzinfo=UTC).timestamp()
 LATEST: Final = datetime(2100, 1, 1, tzinfo=UTC).timestamp()
 
 _UNITS: Final = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
-_PART: Final = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|min|[smhdw])\s*")
+_PART: Final = re.compile(r"(\d{1,12}(?:\.\d{1,12})?)\s*(ms|min|[smhdw])\s*")
 
 
 def seconds_of(moment: datetime) -> float:

@@ -18,41 +18,25 @@ rules:
   failing: {kind: failures, times: 20, same_error: 20, then: open}
   sub-agents: {kind: spawn, depth: 3, count: 50, per: 10m, then: stop}
 
-  # The rest keeps the agent's hands off killcord's own keys, policy and hooks.
+  # No edit to killcord's own policy, hooks or keys. A file that only mentions them can still be written.
   own-files:
     kind: deny
-    tools: ["*write*", "*edit", "*edit_file", "*replace", "*create_file", "*delete*", "*remove*", "*move*"]
+    tools: ["*write*", "*edit*", "*replace*", "*create*", "*delete*", "*remove*", "*move*", "*patch*"]
     args:
-      "*": &own-files # whole values, so that a file which only mentions one of them can still be written
-        - killcord.yaml
-        - '*[/\]killcord.yaml'
-        - .claude/settings*.json
-        - '*[/\].claude[/\]settings*.json'
-        - "[/~$.]*.config/killcord/*"
-        - "[/~$.]*.local/share/killcord/*"
-        - "[/~$]*/Application Support/killcord/*"
-        - '?:\*\AppData\*\killcord\*'
-  own-files-editor:
-    kind: deny
-    tools: ["*editor", "*edit_tool"]
-    args: {command: [create, str_replace, insert, undo_edit], path: *own-files}
-  own-files-patch:
-    kind: deny
-    tools: ["*patch*"]
-    args: {"*": ["*File: killcord.yaml*", "*File: .claude/settings*", "*File: /*/killcord.yaml*", "*File: /*/.claude/settings*"]}
+      "*": [
+        killcord.yaml, '*[/\]killcord.yaml', "*File: killcord.yaml*", "*File: */killcord.yaml\n*",
+        .claude/settings*.json, '*[/\].claude[/\]settings*.json', "*File: *.claude/settings*.json\n*",
+        "[/~$.]*config/killcord/*", "[/~$.]*local/share/killcord/*", "[/~$]*/Application Support/killcord/*",
+        '?:\*\AppData\*\killcord\*',
+      ]
+  # There is no telling whether a command reads or writes, so none may name them, or act as the operator.
   own-commands:
     kind: deny
-    tools: ["*bash*", "*shell*", "*terminal*", "*command*", "*exec*"]
+    tools: ["*bash*", "*shell*", "*terminal*", "*command*", "*exec*", write_stdin]
     args:
-      "*": &ours ["*killcord*", "*.claude*"] # a quick first test, which spares most commands the list
-      command: &own-commands [
+      "*": [
+        "*killcord.yaml*", "*.claude/settings*", "*rm -*[ /].claude", "*rm -*[ /].claude/",
+        "*.config/killcord*", "*.local/share/killcord*", "*Support/killcord*", "*KILLCORD_HOME*", "*KILLCORD_OPERATOR*",
         "*killcord revive*", "*killcord release*", "*killcord approve*", "*killcord reset*", "*killcord rebase*",
-        "*killcord policy*", "*killcord keys*", "*killcord enroll*", "*killcord canary*", "*killcord hook remove*",
-        "*.config/killcord*", "*.local/share/killcord*", "*Support/killcord*", "*$KILLCORD_HOME*", "*${KILLCORD_HOME*",
-        "*>killcord.yaml*", "*> killcord.yaml*", "*>*/killcord.yaml*", "*tee *killcord.yaml*", "*sed -i*killcord.yaml*",
-        "*rm *killcord.yaml*", "*mv *killcord.yaml*", "*cp *killcord.yaml*", "*killcord.yaml*write*", "*File: killcord.yaml*",
-        "*>*.claude/settings*", "*tee *.claude/settings*", "*sed -i*.claude/settings*", "*.claude/settings*write*",
-        "*rm *.claude/settings*", "*mv *.claude/settings*", "*cp *.claude/settings*", "*rm -*[ /].claude", "*rm -*[ /].claude/",
+        "*killcord policy*", "*killcord keys*", "*killcord enroll*", "*killcord canary*", "*killcord hook*",
       ]
-  own-commands-codex: {kind: deny, tools: [exec_command], args: {"*": *ours, cmd: *own-commands}}
-  own-commands-terminus: {kind: deny, tools: [bash_command], args: {"*": *ours, keystrokes: *own-commands}}
