@@ -104,5 +104,5 @@ class Notifier:
 
 def _trimmed(alert: Alert) -> Alert:
     """Evidence can hold a call's whole arguments, which stay inside the deployment."""
-    without = {"evidence": {}} if isinstance(alert, Finding) else {}
+    without: dict[str, object] = {"evidence": {}} if isinstance(alert, Finding) else {}
     return alert.model_copy(update={"message": shorten(alert.message, 1000), **without})

@@ -62,8 +62,8 @@ class Subscription:
         # One thread, so that after a cancellation the close waits its turn behind the read that is still running.
         reader = ThreadPoolExecutor(1, thread_name_prefix="killcord-alerts")
         try:
-            while (alert := await loop.run_in_executor(reader, next, alerts, False)) is not False:
-                if alert:
+            while (alert := await asyncio.shield(loop.run_in_executor(reader, next, alerts, False))) is not False:
+                if isinstance(alert, Alert):
                     yield alert
         finally:
             closed = loop.run_in_executor(reader, alerts.close)

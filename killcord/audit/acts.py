@@ -113,7 +113,7 @@ def _act_of(checked: Checked) -> Act:
     )
 
 
-def _describe(record: ControlRecord) -> tuple[str, str]:  # noqa: C901 (a table)
+def _describe(record: ControlRecord) -> tuple[str, str]:
     match record:
         case Kill():
             session = "" if record.session is None else f" of session {record.session or '(default)'}"
@@ -136,7 +136,7 @@ def _describe(record: ControlRecord) -> tuple[str, str]:  # noqa: C901 (a table)
         case Relay():  # only a policy that was turned down is relayed without its order
             return "policy", record.id
         case KeyChange():
-            added = record.add and f"added the {record.add.role} key {record.add.id} ({record.add.name})"
+            added = f"added the {record.add.role} key {record.add.id} ({record.add.name})" if record.add else None
             return "key", ", ".join(filter(None, [added, record.revoke and f"revoked {record.revoke}"]))
         case Enforcement():
             return "enforcement", f"{record.action} for {record.kill}"

@@ -24,6 +24,7 @@ class Trail:
         self.partition = partition
         self.keyring = Keyring(trust)
         self.problems: list[str] = []
+        self._forked = False
         self._links: dict[int, tuple[str, str]] = {}  # a link's digest, and the digest that it follows
 
     def __len__(self) -> int:
@@ -68,9 +69,9 @@ class Trail:
         if envelope.key in self.keyring.revoked:
             raise Untrusted(f"signed by the revoked key {envelope.key}")
         # A monitor that crashes before its very first checkpoint announces its policy afresh.
-        if known and len(self._links) > 1:
-            if not any(problem.startswith("the chain forks") for problem in self.problems):
-                self.problems.append(f"the chain forks at record {link.number}, as when a monitor loses its state")
+        if known and len(self._links) > 1 and not self._forked:
+            self._forked = True
+            self.problems.append(f"the chain forks at record {link.number}, as when a monitor loses its state")
         self._links[link.number] = (envelope.digest, link.after)
         refusal = record.problem if isinstance(record, Relay) else None
         if isinstance(record, Relay) and record.order:

@@ -109,7 +109,7 @@ def enroll(home: Home, agent: str) -> Credential:
 
 def _heartbeat_signers(log: Log) -> set[str]:
     """From the next heartbeat of each partition. Older ones may be from a monitor that has since been replaced."""
-    ends, signers = log.offsets(Topic.CONTROL), {}
+    ends, signers = log.offsets(Topic.CONTROL), dict[int, str]()
     deadline = time.monotonic() + _HEARTBEAT_WAIT
     with closing(log.follow(Topic.CONTROL, ends)) as batches:
         while len(signers) < len(ends):

@@ -1,0 +1,93 @@
+"""Killing and reviving a probe agent through the live system, and timing each stage."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from typing import Final
+
+from pydantic import BaseModel
+
+from killcord.errors import KillcordError
+from killcord.guard import Guard, Killed, Refused
+from killcord.log.partitions import partition_of
+from killcord.log.protocol import Topic
+from killcord.operator.operator import Operator
+from killcord.operator.probe import PROBE_AGENT
+from killcord.records.control import Kill
+from killcord.records.status import AgentStatus
+
+_REASON: Final = "a drill"
+_POLL: Final = 0.002
+
+
+class Drill(BaseModel, frozen=True):
+    """Seconds from the operator's command."""
+
+    kill: str
+    stopped: float
+    """Until the guard refused."""
+    confirmed: float
+    """Until the monitor had the guard's confirmation."""
+    alerted: float
+    """Until the kill was on the alerts topic."""
+    resumed: float
+    """From the revive, until a call ran again."""
+
+
+def drill(operator: Operator, guard: Guard, *, timeout: float = 30) -> Drill:
+    """`guard` is the probe agent's. The probe is revived even if a stage fails."""
+    for kill in operator.control(PROBE_AGENT).halts.of_agent(PROBE_AGENT):
+        if (kill.agent, kill.rule, kill.reason) != (PROBE_AGENT, None, _REASON):
+            raise KillcordError(f"the probe agent is halted by {kill.id}, which is not a drill's; see: killcord status")
+        _revive(operator, kill)  # from a drill that was cut short
+    _wait(lambda: _runs(guard), "the probe agent could not make a call; is the monitor running?", timeout)
+    partition = partition_of(PROBE_AGENT, operator.log.partitions())
+    starts = {topic: {partition: operator.log.offsets(topic)[partition]} for topic in (Topic.STATUS, Topic.ALERTS)}
+
+    def appears(topic: Topic, is_it: Callable[[bytes], bool], failure: str) -> float:
+        with closing(operator.log.follow(topic, starts[topic])) as batches:
+            _wait(lambda: any(is_it(entry.value) for entry in next(batches)), failure, timeout)
+        return time.monotonic() - began
+
+    began = time.monotonic()
+    kill = operator.kill(PROBE_AGENT, reason=_REASON)
+    try:
+        _wait(lambda: any(it.id == kill.id for it in guard.kills), "the kill did not reach the guard", timeout)
+        if _runs(guard):
+            raise KillcordError("the drill FAILED: a call ran after the kill")
+        stopped = time.monotonic() - began
+        alerted = appears(Topic.ALERTS, lambda alert: kill.id.encode() in alert, "no alert was published")
+        confirmed = appears(Topic.STATUS, lambda status: _confirms(status, kill), "the guard's confirmation was lost")
+    finally:
+        began = time.monotonic()
+        _revive(operator, kill)
+    _wait(lambda: _runs(guard), "the probe agent did not resume after its revive", timeout)
+    return Drill(kill=kill.id, stopped=stopped, confirmed=confirmed, alerted=alerted, resumed=time.monotonic() - began)
+
+
+def _runs(guard: Guard) -> bool:
+    """Whether a call gets past kills and the lease. A policy that allows only its own tools refuses it after those."""
+    try:
+        with guard.call("killcord.drill", {"at": time.time()}, hold_wait=0):
+            return True
+    except Killed:
+        return False
+    except Refused as refusal:
+        return refusal.rule not in ("lease", "monitor")
+
+
+def _confirms(status: bytes, kill: Kill) -> bool:
+    guards = AgentStatus.model_validate_json(status).guards if kill.id.encode() in status else ()
+    return any(kill.id in guard.kills for guard in guards)
+
+
+def _revive(operator: Operator, kill: Kill) -> None:
+    operator.revive(PROBE_AGENT, kill=kill.id, reason="the drill is over", changed="nothing")
+
+
+def _wait(done: Callable[[], bool], failure: str, timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    while not done():
+        if time.monotonic() > deadline:
+            raise KillcordError(f"the drill FAILED after {timeout:g} s: {failure}")
+        time.sleep(_POLL)
