@@ -1,0 +1,112 @@
+"""Where `replay`, `convert` and `tune` take their events from: the options, and the reading."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Final
+
+import typer
+
+from killcord.cli.options import moment
+from killcord.cli.terminal import complain
+from killcord.errors import KillcordError
+from killcord.records.events import Event
+from killcord.traces import FORMATS, read_deployment, read_events
+
+_MAX_WARNINGS: Final = 10
+_QUIET_SECONDS: Final = 0.5
+
+_option: Final = partial(typer.Option, rich_help_panel="Source")
+
+Files = Annotated[
+    list[Path] | None,
+    typer.Argument(metavar="[FILE]...", help="Trace files, plain or gzip; folders of them; or - for standard input."),
+]
+Format = Annotated[str | None, _option("--format", help=f"{', '.join(FORMATS)}. Without it, it is recognised.")]
+Agent = Annotated[str | None, _option("--agent", help="The agent's name, for traces that have no agent field.")]
+SourceUrl = Annotated[
+    str | None,
+    _option("--url", help="Read a running deployment. With no files, --since or --until reads KILLCORD_URL."),
+]
+Since = Annotated[str | None, _option("--since", help="From a time: 2026-03-02T09:00Z, or 2h for that long ago.")]
+Until = Annotated[str | None, _option("--until", help="Up to a time, written likewise.")]
+
+
+@contextmanager
+def open_events(
+    files: list[Path] | None,
+    *,
+    format: str | None = None,
+    agent: str | None = None,
+    url: str | None = None,
+    since: str | None = None,
+    until: str | None = None,
+    show_progress: bool = True,
+) -> Iterator[Iterator[Event]]:
+    """The events that the options name. Warnings go to standard error, and so does progress if that is a terminal."""
+    start, end = (None if text is None else moment(text) for text in (since, until))
+    if start is not None and end is not None and start >= end:
+        raise KillcordError("--since must be earlier than --until")
+    if files and url:
+        raise KillcordError("give trace files or --url, not both")
+    if not (files or url or since or until):
+        raise KillcordError("name a trace file or a folder, - for standard input, or a deployment with --url")
+    if not files and (format or agent):
+        raise KillcordError("--format and --agent are for files; a deployment's events name their agents")
+
+    with closing(_Status(show_progress and sys.stderr.isatty())) as status:
+        if files:
+            events = read_events(files, format, agent=agent, warn=status.warn, progress=status.show)
+            yield _between(events, start, end) if since or until else events
+        else:
+            from killcord.operator import connect_as_operator
+
+            with closing(connect_as_operator(url)) as log:
+                yield status.counting(read_deployment(log, start, end, warn=status.warn))
+
+
+def _between(events: Iterator[Event], start: float | None, end: float | None) -> Iterator[Event]:
+    for event in events:
+        if event.ts is None or ((start is None or start <= event.ts) and (end is None or event.ts < end)):
+            yield event
+
+
+class _Status:
+    """One line that is rewritten in place, and appears only if the work takes a while."""
+
+    def __init__(self, visible: bool) -> None:
+        self._visible = visible
+        self._due = time.monotonic() + _QUIET_SECONDS
+        self._shown = False
+        self._warnings = 0
+
+    def show(self, stage: str, share: float | None) -> None:
+        if self._visible and time.monotonic() >= self._due:
+            self._due, self._shown = time.monotonic() + 0.1, True
+            bar = "" if share is None else f" [{'#' * round(30 * share):<30}] {share:.0%}"
+            print(f"\r\x1b[K{stage}{bar}", end="", file=sys.stderr, flush=True)
+
+    def counting(self, events: Iterator[Event]) -> Iterator[Event]:
+        for number, event in enumerate(events):
+            if not number % 1000:
+                self.show(f"Read {number:,} events", None)
+            yield event
+
+    def warn(self, text: str) -> None:
+        self._warnings += 1
+        if self._warnings <= _MAX_WARNINGS:
+            self._clear()
+            complain(f"warning: {text}")
+
+    def close(self) -> None:
+        self._clear()
+        if self._warnings > _MAX_WARNINGS:
+            complain(f"and {self._warnings - _MAX_WARNINGS:,} more warnings")
+
+    def _clear(self) -> None:
+        if self._shown:
+            self._shown = False
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

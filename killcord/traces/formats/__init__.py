@@ -1,0 +1,76 @@
+"""The formats that can be read. Each module has `recognises(record)` and `read(values, source)`."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any, Final, Protocol
+
+from killcord.errors import KillcordError
+from killcord.records.events import Event
+from killcord.records.wire import BadEvent
+from killcord.traces.formats import atif, claude_code, codex, messages, native, openhands, otlp, table
+from killcord.traces.shapes import Object
+from killcord.traces.source import Source, is_unfinished
+
+
+class JsonFormat(Protocol):
+    def recognises(self, record: Object) -> bool:
+        """Whether a file that begins with this record is in the format."""
+
+    def read(self, values: Iterable[Any], source: Source) -> Iterator[Event]: ...
+
+
+# In the order in which they are tried.
+_JSON_FORMATS: Final[dict[str, JsonFormat]] = {
+    "killcord": native,
+    "claude-code": claude_code,
+    "codex": codex,
+    "openhands": openhands,
+    "atif": atif,
+    "otlp": otlp,
+    "openai": messages,
+    "anthropic": messages,
+}
+FORMATS: Final = (*_JSON_FORMATS, "csv")
+_NO_FORMAT: Final = f"not a trace in any format that killcord reads: {', '.join(FORMATS)}"
+
+
+class Unrecognised(KillcordError):
+    """The file is not a trace at all, as opposed to a trace with a fault."""
+
+    def __init__(self, problem: str = _NO_FORMAT) -> None:
+        super().__init__(problem)
+
+
+def open_trace(source: Source, format: str | None) -> tuple[str | None, Iterator[Event]]:
+    """A source's format and its events. An empty one has neither."""
+    first = source.next_filled_line()
+    if not first:
+        return None, iter(())
+    if b"\0" in first or first.startswith((b"\xff\xfe", b"\xfe\xff")):
+        raise BadEvent("the text is not UTF-8; save the file again in that encoding")
+    if format == "csv" or (format is None and not first.lstrip().startswith((b"{", b"["))):
+        header = table.find_header(first, source)
+        if header is not None:
+            return "csv", table.read(header, source)
+        if format or source.label.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
+            raise Unrecognised("no header has a column named tool; the first row should be like: agent,ts,tool,args")
+        raise Unrecognised
+
+    first_line, values = source.line, source.json_values(first)
+    head = next((value for value in values if value), None)
+    if head is None:
+        return format, iter(())
+    format = format or _recognise(head)
+    if format == "killcord" and isinstance(head, dict) and source.line == first_line and not is_unfinished(first):
+        return format, native.read_lines(first, source)
+    return format, _JSON_FORMATS[format].read(chain([head], values), source)
+
+
+def _recognise(record: Any) -> str:
+    while isinstance(record, list) and record:
+        record = record[0]
+    if isinstance(record, dict):
+        for name, format in _JSON_FORMATS.items():
+            if format.recognises(record):
+                return name
+    raise Unrecognised

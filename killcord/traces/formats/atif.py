@@ -1,0 +1,58 @@
+"""The Agent Trajectory Interchange Format, which Harbor and NVIDIA's tools write."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Final
+
+from killcord.records.events import Event
+from killcord.traces.shapes import Object, as_object, decoded, name_in, object_in, objects_in, text_of
+from killcord.traces.source import Source
+from killcord.traces.transcript import Transcript
+
+_ROLES: Final = {"user": "user", "agent": "assistant"}
+
+
+def recognises(record: Object) -> bool:
+    return str(record.get("schema_version")).startswith("ATIF") or {"agent", "steps"} <= record.keys()
+
+
+def read(values: Iterable[Any], source: Source) -> Iterator[Event]:
+    for trajectory in map(as_object, source.flattened(values)):
+        agent = source.agent or name_in(object_in(trajectory, "agent"), "name") or source.name
+        session = name_in(trajectory, "session_id", "trajectory_id") or source.name
+        yield from _read_trajectory(trajectory, Transcript(agent, session), source)
+
+
+def _read_trajectory(trajectory: Object, transcript: Transcript, source: Source) -> Iterator[Event]:
+    session, parent = transcript.session, transcript.parent
+    for number, step in enumerate(source.numbered("step", objects_in(trajectory, "steps")), 1):
+        if not step.get("is_copied_context"):  # a continuation repeats what its model was reminded of
+            is_child = object_in(step, "extra").get("is_sidechain")
+            transcript.session, transcript.parent = (f"{session}/sidechain", session) if is_child else (session, parent)
+            _add(transcript, step, f"step-{number}")
+            yield from transcript.ready()
+    yield from transcript.rest()
+    for number, child in enumerate(source.numbered("sub-agent", objects_in(trajectory, "subagent_trajectories")), 1):
+        name = f"{session}/{name_in(child, 'trajectory_id') or number}"
+        yield from _read_trajectory(child, Transcript(transcript.agent, name, session), source)
+
+
+def _add(transcript: Transcript, step: Object, turn: str) -> None:
+    transcript.at(step.get("timestamp"))
+    role = _ROLES.get(name_in(step, "source") or "", "system")
+    transcript.message("assistant" if role == "user" and transcript.parent else role, text_of(step.get("message")))
+    unanswered = []
+    for call in objects_in(step, "tool_calls"):
+        unanswered.append(name_in(call, "tool_call_id"))
+        transcript.call(unanswered[-1], name_in(call, "function_name"), decoded(call.get("arguments")), turn)
+
+    # The format has no error flag, but Harbor keeps Claude Code's.
+    flag = object_in(step, "extra").get("tool_result_is_error")
+    results = objects_in(object_in(step, "observation"), "results")
+    named = {name_in(result, "source_call_id") for result in results}
+    unanswered = [call_id for call_id in unanswered if call_id is None or call_id not in named]
+    # Results that name no call go with the last ones: a terminal is read once, after all of a step's commands.
+    unnamed = sum(name_in(result, "source_call_id") is None for result in results)
+    guesses = iter(unanswered[-unnamed:])
+    for result in results:
+        call_id = name_in(result, "source_call_id") or next(guesses, None)
+        transcript.result(call_id, text_of(result.get("content")), failed=flag if isinstance(flag, bool) else None)

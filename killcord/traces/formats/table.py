@@ -1,0 +1,95 @@
+"""CSV: a row for each call, under a header that names the fields of an event."""
+
+import csv
+import re
+from collections.abc import Iterator
+from typing import Final, NamedTuple
+
+from killcord.records.events import Event
+from killcord.records.wire import MAX_EVENT_BYTES, BadEvent
+from killcord.traces.building import build_event
+from killcord.traces.shapes import Object, decoded
+from killcord.traces.source import Source
+from killcord.traces.spellings import seconds_in
+
+_HEADER_WITHIN: Final = 20
+_OTHER_NAMES: Final = {
+    "agent": ("agent_name", "agent_id"),
+    "session": ("session_id", "conversation_id", "run_id"),
+    "parent": (),
+    "id": ("call_id", "tool_call_id"),
+    "ts": ("timestamp", "time", "datetime", "start_time", "created_at"),
+    "tool": ("tool_name", "function", "function_name"),
+    "args": ("arguments", "input", "tool_input", "parameters"),
+    "outcome": ("status",),
+    "result": ("output", "tool_output"),
+    **dict.fromkeys(("batch", "cost", "result_digest", "type", "role", "text"), ()),
+}
+_FIELDS: Final = {name: field for field, others in _OTHER_NAMES.items() for name in (field, *others)}
+_OUTCOMES: Final = {"success": "ok", "succeeded": "ok", "failure": "error", "failed": "error"}
+_NO_VALUE: Final = ("", "null", "none", "nan", "n/a", "na", "#n/a", "-", "\\n")
+_VERBATIM: Final = ("agent", "tool", "result", "text")
+_DECIMAL_COMMA: Final = re.compile(r"0,\d+|\d+,(?:\d\d?|\d{4,})")
+
+
+class Header(NamedTuple):
+    delimiter: str
+    names: list[str]
+
+
+def find_header(line: bytes, source: Source) -> Header | None:
+    """Spreadsheets put a title above it, and separate with whatever their language does not use in numbers."""
+    for _ in range(_HEADER_WITHIN):
+        for delimiter in ",;\t|":
+            cells = source.text_of(line).split(delimiter, 1000)
+            names = [re.sub(r"[ -]", "_", cell.strip().strip('"').strip().lower()[:100]) for cell in cells]
+            if any(_FIELDS.get(name) == "tool" for name in names):
+                return Header(delimiter, names)
+        line = source.next_filled_line()
+    return None
+
+
+def read(header: Header, source: Source) -> Iterator[Event]:
+    columns = _columns(header.names, source)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_EVENT_BYTES))
+    lines = map(source.text_of, iter(source.next_line, b""))
+    try:
+        for row in csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True):
+            cells = [cell.strip() for cell in row]
+            if any(cells[len(header.names) :]):
+                raise BadEvent(f"the row has more cells than the header; quote any that hold {header.delimiter!r}")
+            if any(cells) and [cell.lower().replace(" ", "_") for cell in cells] != header.names:
+                yield _event_of({field: row[at] for field, at in columns.items() if at < len(row)}, source)
+    except csv.Error as error:
+        source.line -= "end of data" in str(error)
+        raise BadEvent(f"not valid CSV: {error}") from None
+
+
+def _columns(names: list[str], source: Source) -> dict[str, int]:
+    columns: dict[str, int] = {}
+    for at, name in enumerate(names):
+        if (field := _FIELDS.get(name)) is None:
+            continue
+        if field in columns:
+            raise BadEvent(f"the columns {names[columns[field]]} and {name} both give {field}; rename one")
+        columns[field] = at
+    if unknown := [name for name in names if name and name not in _FIELDS]:
+        source.warn(f"these columns are not fields of an event, and were left out: {', '.join(unknown[:20])}")
+    return columns
+
+
+def _event_of(row: dict[str, str], source: Source) -> Event:
+    fields: Object = {field: cell if field in ("result", "text") else cell.strip() for field, cell in row.items()}
+    for field, cell in row.items():
+        if not cell or (field not in _VERBATIM and cell.strip().lower() in _NO_VALUE):
+            del fields[field]
+    fields["agent"] = fields.get("agent") or source.agent or (None if "agent" in row else source.name)
+    if fields["agent"] is None:
+        raise BadEvent("the row has no agent; fill it in, or name one with --agent")
+    fields["ts"] = seconds_in(fields.get("ts"))
+    fields["args"] = decoded(fields.get("args"))
+    if outcome := fields.get("outcome"):
+        fields["outcome"] = _OUTCOMES.get(outcome.lower(), outcome.lower())
+    if _DECIMAL_COMMA.fullmatch(fields.get("cost", "")):
+        fields["cost"] = fields["cost"].replace(",", ".")
+    return build_event(fields)

@@ -1,0 +1,78 @@
+"""Taking other tools' JSON apart. Null means absent, and any other wrong type is an error."""
+
+import json
+from typing import Any
+
+from killcord.records.payloads import digest_of
+from killcord.records.wire import BadEvent
+
+Object = dict[str, Any]
+
+
+def object_in(holder: Object, *path: str) -> Object:
+    """
+    >>> object_in({"a": {"b": {"c": 1}}}, "a", "b"), object_in({"a": None}, "a", "b")
+    ({'c': 1}, {})
+    """
+    for key in path:
+        holder = {} if holder.get(key) is None else as_object(holder[key], key)
+    return holder
+
+
+def objects_in(holder: Object, key: str) -> list[Object]:
+    values = holder.get(key)
+    if values is None:
+        return []
+    if not isinstance(values, list):
+        raise BadEvent(f"{key} should be an array")
+    return [as_object(value, f"each of {key}") for value in values]
+
+
+def as_object(value: Any, what: str = "a record") -> Object:
+    if not isinstance(value, dict):
+        raise BadEvent(f"{what} should be an object")
+    return value
+
+
+def name_in(holder: Object, *keys: str) -> str | None:
+    """The first of the keys that holds a name or an id."""
+    for key in keys:
+        value = holder.get(key)
+        if isinstance(value, dict | list):
+            raise BadEvent(f"{key} should be a string")
+        if value is not None and value != "":
+            return str(value)
+    return None
+
+
+def decoded(value: Any) -> Any:
+    """What a string of JSON holds. Models also write broken JSON, which stays text.
+
+    >>> decoded('{"q": 1}'), decoded('{"q": '), decoded("12")
+    ({'q': 1}, '{"q": ', '12')
+    """
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")) and len(value) < 4_000_000:
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            pass
+    return value
+
+
+def text_of(content: Any) -> str:
+    r"""The text of a message or a result. A picture becomes its digest, so that a new screenshot is still news.
+
+    >>> text_of([{"type": "text", "text": "Done"}, {"type": "image", "data": "iVBOR"}])  # doctest: +ELLIPSIS
+    'Done\n[image ...]'
+    """
+    parts = content if isinstance(content, list) else [content]
+    return "\n".join(_text_of_part(part) for part in parts if part is not None)
+
+
+def _text_of_part(part: Any) -> str:
+    match part:
+        case str(text) | {"text": str(text)} | {"type": "text", "content": str(text)}:
+            return text
+        case {"type": "image" | "image_url" | "input_image" | "input_audio" | "computer_screenshot" as kind}:
+            return f"[{kind} {digest_of(part)}]"
+    return json.dumps(part, ensure_ascii=False)

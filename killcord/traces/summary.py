@@ -1,0 +1,77 @@
+"""What a replay saw and found, in memory that grows only with the number of agents."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Final
+
+from killcord.records.events import Call, Event
+from killcord.records.findings import SEVERITY, Finding, Response
+
+KEPT_FINDINGS: Final = 5
+MAX_STEP_BACK: Final = 600
+"""Seconds by which an agent's calls may be out of order, as those of its replicas can be, without comment."""
+
+
+@dataclass(slots=True)
+class AgentSummary:
+    calls: int = 0
+    first: float = math.inf
+    last: float = 0.0
+    findings: int = 0
+    kept: list[Finding] = field(default_factory=list)
+    """The first few findings, and after them each that was graver than all before it."""
+    severity: int = -1
+
+
+@dataclass
+class Summary:
+    """
+    >>> summary = Summary()
+    >>> calls = list(summary.counting([Call(agent="a", tool="x", ts=1772442000), Call(agent="b", tool="x")]))
+    >>> summary.calls, summary.untimed, list(summary.agents)
+    (2, 1, ['a', 'b'])
+    """
+
+    agents: defaultdict[str, AgentSummary] = field(default_factory=lambda: defaultdict(AgentSummary))
+    untimed: int = 0
+    out_of_order: int = 0
+    findings: Counter[tuple[str, Response]] = field(default_factory=Counter)
+    """By rule and response, as is `concerned`."""
+    concerned: defaultdict[tuple[str, Response], set[str]] = field(default_factory=lambda: defaultdict(set))
+
+    @property
+    def calls(self) -> int:
+        return sum(agent.calls for agent in self.agents.values())
+
+    def counting(self, events: Iterable[Event]) -> Iterator[Event]:
+        """The same events, counted as they pass."""
+        agents = self.agents
+        for event in events:
+            if isinstance(event, Call):
+                agent, ts = agents[event.agent], event.ts
+                agent.calls += 1
+                if ts is None:
+                    self.untimed += 1
+                else:
+                    if ts > agent.last:
+                        agent.last = ts
+                    elif ts < agent.last - MAX_STEP_BACK:
+                        self.out_of_order += 1
+                    if ts < agent.first:
+                        agent.first = ts
+            yield event
+
+    def add(self, finding: Finding) -> None:
+        self.findings[finding.rule, finding.response] += 1
+        self.concerned[finding.rule, finding.response].add(finding.agent)
+        agent, severity = self.agents[finding.agent], SEVERITY[finding.response]
+        if agent.findings < KEPT_FINDINGS or severity > agent.severity:
+            agent.kept.append(finding)
+        agent.findings += 1
+        agent.severity = max(agent.severity, severity)
+
+    def reaches(self, response: Response) -> bool:
+        """Whether any finding had this response or a graver one."""
+        return any(SEVERITY[found] >= SEVERITY[response] for _, found in self.findings)
