@@ -6,6 +6,7 @@ decodes to noise, so each layer is a small fraction of the one before.
 """
 
 import binascii
+import contextlib
 import re
 import string
 import zlib
@@ -34,7 +35,7 @@ _BASE32_DIGITS: Final = bytes.maketrans(b"abcdefghijklmnopqrstuvwxyz234567", b"0
 _IS_TEXT: Final = bytes(code in b"\t\n\r" or 0x20 <= code < 0x7F for code in range(256))
 
 _CHARACTER_CODES: Final = re.compile(rb"[0-9]{2,3}(?:[ ,;\n]{1,2}[0-9]{2,3}){7,}")
-_COMPRESSED: Final = re.compile(rb"\x1f\x8b\x08|\x78\x9c|\x78\xda")
+_COMPRESSED: Final = re.compile(rb"\x1f\x8b\x08(?:\x00.{6}|\x08.{6}[^\0]{0,255}\0)|\x78[\x01\x9c\xda]", re.DOTALL)
 
 
 class Layers(NamedTuple):
@@ -108,16 +109,15 @@ def _character_codes(raw: bytes) -> bytes:
 
 
 def _inflated(binary: bytes, room: int) -> tuple[bytes, bool]:
-    """What the gzip and zlib streams hold, and whether that is all of it. Noise often starts like one, and fails."""
+    """What the gzip and zlib streams hold, whatever their checksums say, and whether that is all of it."""
     inflated, streams = bytearray(), 0
     for header in _COMPRESSED.finditer(binary):
-        try:
-            start = memoryview(binary)[header.start() : header.start() + 1024]
-            zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(start, 1024)
-            streams += 1
-            inflated += b"\xff" + zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(binary[header.start() :], room + 1)
-        except zlib.error:
-            pass
+        stream, trial = memoryview(binary)[header.end() :], zlib.decompressobj(-zlib.MAX_WBITS)
+        # Noise often starts like a stream, and fails at once.
+        with contextlib.suppress(zlib.error):
+            if len(trial.decompress(stream[:1024], 1024)) >= _SHORTEST or not trial.eof:
+                streams += 1
+                inflated += b"\xff" + zlib.decompressobj(-zlib.MAX_WBITS).decompress(stream, room + 1)
         if len(inflated) > room or streams > _MAX_STREAMS:
             return bytes(inflated), False
     return bytes(inflated), True

@@ -41,7 +41,7 @@ def respond(turn: Turn, hits: Hits) -> Refusal | None:
                 turn.report(rule.name, rule.kind, response, hit.message, hit.evidence, shadow=shadow)
             continue
         # Decisions go to the control topic, which agents read.
-        reason = _WITHHELD if rule.secret else shorten(hit.message, 1000)
+        reason = _WITHHELD if rule.secret else shorten(turn.discreet(hit.message, _WITHHELD), 1000)
         refusals.append(Refusal(rule.name, response, reason, "excused" if hit.blameless else "counts"))
         if response == "hold" and isinstance(turn.event, Call):
             continue  # reported with the hold, if nothing refuses the call first

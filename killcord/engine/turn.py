@@ -1,7 +1,7 @@
 """One event or order that has consequences, and the records that it produces."""
 
 from dataclasses import dataclass, field
-from typing import Any, Final, Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple, TypeVar
 
 from killcord.engine.halts import Halts
 from killcord.engine.rulebook import Rulebook
@@ -15,6 +15,9 @@ from killcord.rule import Attempt
 
 Output = Finding | Resolution | Kill | BreakerChange | Hold | Verdict
 
+_Value = TypeVar("_Value")
+
+QUOTES_A_DECOY: Final = "the details are withheld, as they quote a decoy"
 MAX_STOPS: Final = 100_000
 """Stops are never forgotten, so an agent with this many stopped sessions is killed instead."""
 
@@ -68,16 +71,20 @@ class Turn:
             rule=rule,
             kind=kind,
             response=response,
-            message=message,
+            message=self.discreet(message, QUOTES_A_DECOY),
             shadow=shadow,
-            tool=self.attempt.tool if self.attempt else None,
+            tool=self.discreet(self.attempt.tool, None) if self.attempt else None,
             call_id=self.event.id if self.event and self.attempt else None,
-            evidence=evidence or {},
+            evidence=self.discreet(evidence or {}, {}),
             decision=decision,
         )
         self.agent.findings += 1
         self.outputs.append(finding)
         return finding
+
+    def discreet(self, value: _Value, instead: _Value) -> _Value:
+        """Other rules quote an agent's arguments, and a decoy among them must not reach a chat channel or a ticket."""
+        return instead if any(rule.is_quoted_in(value) for rule in self.rulebook.rules.values()) else value
 
     def resolve(self, decision: str, rule: str, message: str, session: str | None) -> None:
         self.outputs.append(

@@ -128,6 +128,10 @@ class Rule(Generic[State]):
     def on_message(self, state: State, message: Message, now: float) -> Hit | None:
         return None
 
+    def is_quoted_in(self, payload: Any) -> bool:
+        """Whether a text or other JSON gives away one of a `secret` rule's values."""
+        return False
+
     def path_of(self, call: Call) -> str:
         """The name under which this rule's breaker would block the call."""
         return call.tool
