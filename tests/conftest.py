@@ -1,5 +1,6 @@
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -16,3 +17,28 @@ def private_environment(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("user")
     monkeypatch.setenv("KILLCORD_HOME", str(folder / "home"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(folder / "config"))
+
+
+@pytest.fixture
+def prepare(private_environment, tmp_path_factory, monkeypatch):
+    """Keys and a policy, for a deployment that the test then starts in the way that it needs."""
+    from support.deployment import Deployment
+
+    with ExitStack() as stack:
+
+        def prepare(policy="default"):
+            deployment = Deployment(tmp_path_factory.mktemp("deployment"), monkeypatch, policy)
+            stack.enter_context(deployment.stack)
+            return deployment
+
+        yield prepare
+
+
+@pytest.fixture
+def embedded(prepare):
+    return lambda policy="default", **options: prepare(policy).in_process(**options)
+
+
+@pytest.fixture(params=["embedded", "kafka"])
+def deploy(request, prepare, embedded):
+    return embedded if request.param == "embedded" else lambda policy="default": prepare(policy).on_kafka()

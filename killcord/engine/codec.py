@@ -29,11 +29,13 @@ class StateCodec:
         return adapter.serializer.to_json((scope, self._known(scope.rules)))
 
     def load_agent(self, raw: bytes) -> AgentState:
-        agent, agent.rules = self._agent.validate_json(raw)
+        agent, rules = self._agent.validate_json(raw)
+        agent.rules = rules
         return agent
 
     def load_session(self, raw: bytes) -> SessionState:
-        session, session.rules = self._session.validate_json(raw)
+        session, rules = self._session.validate_json(raw)
+        session.rules = rules
         return session
 
     def dump_rules(self, states: dict[str, Any]) -> bytes:

@@ -81,7 +81,7 @@ def _get_in_touch(keeper: Keeper, call: Call) -> Generator[Wait, None, None]:
         yield Wait(lambda: not outbox.full, keeper.policy.lease - outbox.waited(clock()))
     if not keeper.in_touch(clock()):
         if keeper.waited_out <= keeper.standing.lease.heard:
-            keeper.waited_out = clock() + GRACE
+            keeper.waited_out = max(clock() + GRACE, keeper.born + START_WAIT)
         yield Wait(lambda: keeper.in_touch(clock()) or keeper.standing.halt_of(line), keeper.waited_out - clock())
     keeper.check(line)
     if outbox.full or not keeper.in_touch(clock()):

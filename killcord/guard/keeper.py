@@ -30,7 +30,7 @@ class Keeper:
         self.policy = Policy()
         self.knows_policy = False
         self.fails_open = self._told_to_fail_open = fail_open
-        self.started = False
+        self.born, self.started = clock(), False
         """It has been welcomed, or has found out what it can without a monitor."""
         self.must_ask = False
         """One of its rules called for a halt, so no call runs until the monitor has answered one."""
@@ -76,7 +76,7 @@ class Keeper:
         """Carry on in a child process. It heard nothing between the fork and its first call, so it starts again."""
         self.reporter, self.verdicts, self.in_flight = reporter, {}, {}
         self.standing.forget_monitor()
-        self.started, self.waited_out = False, -math.inf
+        self.born, self.started, self.waited_out = self.clock(), False, -math.inf
 
     def tick(self) -> None:
         now, reporter = self.clock(), self.reporter

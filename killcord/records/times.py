@@ -58,9 +58,11 @@ def format_duration(seconds: float) -> str:
     return " ".join(parts[:2]).strip()
 
 
-_TIMESTAMP: Final = core_schema.no_info_after_validator_function(
-    seconds_of,
-    core_schema.datetime_schema(),
+_TIMESTAMP: Final = core_schema.chain_schema(
+    [
+        core_schema.no_info_after_validator_function(seconds_of, core_schema.datetime_schema()),
+        core_schema.float_schema(),
+    ],
     serialization=core_schema.plain_serializer_function_ser_schema(format_time, when_used="json"),
 )
 

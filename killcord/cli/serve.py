@@ -1,0 +1,73 @@
+"""`killcord serve`."""
+
+import logging
+import signal
+import ssl
+import threading
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import typer
+
+from killcord.cli.options import PolicyName, Url, chosen_policy
+from killcord.cli.terminal import say
+from killcord.connect import DEFAULT_PORT, chosen_url
+from killcord.errors import KillcordError
+from killcord.home import Home
+
+
+def serve(
+    port: Annotated[int | None, typer.Option(help=f"Without it: KILLCORD_URL's, else {DEFAULT_PORT}.")] = None,
+    host: Annotated[str, typer.Option(help="Beyond loopback, every agent needs a credential.")] = "127.0.0.1",
+    policy: PolicyName = None,
+    url: Url = None,
+    require_identity: Annotated[
+        bool, typer.Option("--require-identity", help="Ask for credentials on loopback too, as behind a proxy.")
+    ] = False,
+    tls_cert: Annotated[Path | None, typer.Option(help="Serve HTTPS with this certificate chain.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="Its key, if that is in another file.")] = None,
+) -> None:
+    """Run the embedded monitor: one process on SQLite. With a kafka:// address, be the HTTP gateway to it.
+
+    Examples:
+      killcord serve
+      killcord serve --policy coding --port 7500
+      killcord serve --url kafka://broker:9092 --host 0.0.0.0 --tls-cert gateway.pem
+    """
+    from killcord.server.serving import serving
+
+    logging.basicConfig(format="killcord: %(message)s")
+    url, home = chosen_url(url), Home()
+    source = url if url.startswith("kafka://") else chosen_policy(policy)
+    port = _port_of(url) if port is None else port
+    stopping = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stopping.set())
+    tls = _tls(tls_cert, tls_key) if tls_cert else None
+    with serving(home, source, host=host, port=port, require_identity=require_identity, tls=tls) as server:
+        if isinstance(source, str):
+            say(f"The gateway to Kafka is at {server.url}")
+        else:
+            say(f"The monitor is at {server.url}, with the rules: {', '.join(source.rules) or 'none'}")
+        while not stopping.wait(0.5):
+            if not server.is_running():
+                raise KillcordError("the monitor has failed; start it again, and it carries on from its checkpoint")
+
+
+def _port_of(url: str) -> int:
+    try:
+        return (urlsplit(url).port if url.startswith("http") else None) or DEFAULT_PORT
+    except ValueError as error:
+        raise KillcordError(f"{url} is not an address like http://127.0.0.1:7410: {error}") from None
+
+
+def _tls(certificate: Path, key: Path | None) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key)
+    except OSError as error:
+        raise KillcordError(
+            f"cannot use {certificate} ({error.strerror}); give a PEM certificate and its key"
+        ) from None
+    return context

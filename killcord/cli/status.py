@@ -1,0 +1,105 @@
+"""`killcord status`."""
+
+import time
+from contextlib import closing
+from typing import Annotated, Final
+
+import typer
+
+from killcord.cli.halt import revive_command
+from killcord.cli.options import AsJson, Url
+from killcord.cli.reach import reach_log
+from killcord.cli.terminal import complain, console, printable, say
+from killcord.home import Home
+from killcord.log.partitions import partition_of
+from killcord.operator import AgentView, KillView, Overview
+from killcord.records.times import format_duration
+
+_MAX_ROWS: Final = 200
+_MAX_DETAILS: Final = 20
+_STALE_HEARTBEAT: Final = 10
+_COLOURS: Final = {"running": "green", "quarantined": "yellow", "killed": "bold red"}
+_VERBS: Final = {"kill": "killed", "quarantine": "quarantined", "stop": "stopped"}
+
+
+def status(
+    agent: Annotated[str | None, typer.Argument(help="Only this agent.", show_default=False)] = None,
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """Show where each agent stands: kills, stopped sessions, open breakers and held calls.
+
+    Examples:
+      killcord status
+      killcord status billing --json
+    """
+    trust = Home().trust()
+    with closing(reach_log(url)) as log:
+        overview = Overview.load(log, trust, agent)
+    views = [overview.view(name) for name in ([agent] if agent else overview.names())]
+    now = time.time()
+    if as_json:
+        for view in views:
+            print(view.model_dump_json())
+    elif views:
+        _show(sorted(views, key=lambda it: (it.state == "running", not (it.holds or it.breakers or it.stops))), now)
+    else:
+        say("No agent has reported yet.")
+    if agent and agent not in overview.statuses:
+        complain(f"no agent called {agent} has reported")
+    partitions = [partition_of(agent, len(overview.controls))] if agent else overview.controls
+    beats = [overview.heartbeat(partition) for partition in partitions]
+    if silent := sum(beat is None or now - beat.ts > _STALE_HEARTBEAT for beat in beats):
+        complain(f"no recent heartbeat on {silent} of {len(beats)} partitions: a monitor is down or behind")
+
+
+def _show(views: list[AgentView], now: float) -> None:
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table("Agent", "State", "Calls", "Refused", "Findings", "Guards", "Last call", box=None, pad_edge=False)
+    table.columns[0].overflow = "fold"
+    for view in views[:_MAX_ROWS]:
+        seen = f"{format_duration(max(1, round(now - view.seen)))} ago" if view.seen else "never"
+        counts = (f"{count:,}" for count in (view.calls, view.refused, view.findings, view.guards))
+        table.add_row(printable(view.agent), Text(view.state, _COLOURS[view.state]), *counts, seen)
+    console().print(table)
+    if len(views) > _MAX_ROWS:
+        say(f"... and {len(views) - _MAX_ROWS:,} more; --json lists them all")
+    for view in views[:_MAX_ROWS]:
+        if lines := _details(view, now):
+            say()
+            for line in lines:
+                say(line)
+
+
+def _details(view: AgentView, now: float) -> list[str]:
+    own = [kill for kill in view.kills if kill.agent == view.agent or kill.state == "requested"]
+    lines = [line for kill in [*(own or view.kills[:1]), *view.stops[-_MAX_DETAILS:]] for line in _halt(kill, view)]
+    if len(view.stops) > _MAX_DETAILS:
+        lines.append(f"{view.agent} has {len(view.stops) - _MAX_DETAILS:,} more stopped sessions")
+    for breaker in view.breakers[:_MAX_DETAILS]:
+        left = f"for {format_duration(breaker.until - now)} more" if breaker.until > now else "until a probe succeeds"
+        lines.append(
+            f'{view.agent} has the breaker {breaker.id} of rule "{breaker.rule}" open {left}: {breaker.reason}'
+        )
+    return lines + [
+        f"{view.agent} waits to call {hold.tool}: {hold.reason}. Answer with: killcord approve {hold.id}"
+        for hold in view.holds[:_MAX_DETAILS]
+    ]
+
+
+def _halt(kill: KillView, view: AgentView) -> list[str]:
+    who = view.agent if kill.session is None else f"The session {kill.session!r} of {view.agent}"
+    by = f'rule "{kill.rule}"' if kill.rule else kill.by
+    facts: list[str] = [kill.state]
+    if kill.waiting_for:
+        facts.append(f"waiting for {len(kill.waiting_for)} of its guards")
+    if kill.in_flight:
+        facts.append(f"still in flight: {', '.join(kill.in_flight[:10])}")
+    if kill.enforced:
+        facts.append(f"enforcement: {kill.enforced}")
+    return [
+        f"{who} was {_VERBS[kill.level]} by {by}: {kill.reason} ({'; '.join(facts)}).",
+        f"An operator can lift this with: {revive_command(kill.agent, kill.id)}",
+    ]
