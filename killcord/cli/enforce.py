@@ -3,7 +3,8 @@
 import logging
 import signal
 import threading
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -46,37 +47,45 @@ def enforce(
 
       killcord enforce --commands deploy/enforcers/docker.yaml --dry-run --once
     """
-    from prometheus_client import start_http_server
-
     from killcord.enforce.enforcer import Enforcer
     from killcord.enforce.journal import Journal
-    from killcord.enforce.loop import METRICS, enforce_until, settle
+    from killcord.enforce.loop import enforce_until, serve_metrics, settle
 
     if kubernetes == (commands is not None):
         raise KillcordError("choose what to act on: either --kubernetes or --commands FILE")
     target = _commands(commands, name) if commands else _kubernetes(kubeconfig, context, namespace or [], name)
-    home, logger = Home(), logging.getLogger("killcord")
-    trust, signer = home.trust(), home.enforcer_signer()
-    logger.addHandler(narrator := _Narrator())
-    logger.setLevel(logging.INFO)
-    with closing(connect(url, signer)) as log:
+    trust, signer = Home().trust(), Home().enforcer_signer()
+    with narrated(say), closing(connect(url, signer)) as log:
         operator = None if dry_run else Operator(log, trust, signer)
         with closing(Enforcer(target, Journal(log, trust, target.name), operator, patience=patience)) as enforcer:
-            try:
-                if once:
-                    settle(enforcer)
-                    if enforcer.failed:
-                        raise KillcordError(f"could not be verified: {', '.join(enforcer.failed)}")
-                    return
-                if metrics_port:
-                    try:
-                        start_http_server(metrics_port, host, METRICS)
-                    except OSError as error:
-                        raise KillcordError(f"cannot listen on {host}:{metrics_port} ({error.strerror})") from None
-                say(f"{'Watching' if dry_run else 'Enforcing'} kills as {target.name}. Ctrl-C stops.")
-                enforce_until(_set_on_signal(), enforcer, log)
-            finally:
-                logger.removeHandler(narrator)
+            if once:
+                settle(enforcer)
+                return
+            if metrics_port:
+                serve_metrics(host, metrics_port)
+            stopping = _set_on_signal()
+            say(f"{'Watching' if dry_run else 'Enforcing'} kills as {target.name}. Ctrl-C stops.")
+            enforce_until(stopping, enforcer, log)
+
+
+@contextmanager
+def narrated(show: Callable[[str], None]) -> Iterator[None]:
+    """Show what killcord logs through `say` or `complain`, since it may quote an agent."""
+
+    class Narrator(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            with suppress(OSError):  # a closed terminal must not get in the way of a kill
+                show(record.getMessage())
+
+    logger, narrator = logging.getLogger("killcord"), Narrator()
+    level = logger.level
+    logger.addHandler(narrator)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(narrator)
+        logger.setLevel(level)
 
 
 def _commands(path: Path, name: str | None) -> "Target":
@@ -97,8 +106,3 @@ def _set_on_signal() -> threading.Event:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopping.set())
     return stopping
-
-
-class _Narrator(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())

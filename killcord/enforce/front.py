@@ -23,7 +23,7 @@ PASSED_ON: Final = {*_FROM_TERMINAL, signal.SIGTERM, signal.SIGHUP, signal.SIGUS
 def fork_supervisor() -> int:
     """Returns only in the supervisor, with the front's process id. Call it before any thread starts."""
     if not can_list_children():
-        raise KillcordError("only Linux lets `killcord run` find a process that has detached; run it in a container")
+        raise KillcordError("`killcord run` needs /proc, and a kernel built with CONFIG_PROC_CHILDREN")
     linux.adopt_orphans()
     linux.hide_memory()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, the kernel would discard exit statuses

@@ -7,18 +7,18 @@ import time
 from contextlib import closing, suppress
 from typing import Final
 
-from prometheus_client import CollectorRegistry, Gauge
+from prometheus_client import CollectorRegistry, Gauge, start_http_server
 
 from killcord.enforce.enforcer import Enforcer
 from killcord.errors import KillcordError
 from killcord.log.protocol import Entry, Log, LogUnavailable, Topic
 
-METRICS: Final = CollectorRegistry()
+_METRICS: Final = CollectorRegistry()
 _LAST_PASS: Final = Gauge(
-    "killcord_enforcer_pass_timestamp_seconds", "When a pass last ended with the log in reach.", registry=METRICS
+    "killcord_enforcer_pass_timestamp_seconds", "When a pass last ended with the log in reach.", registry=_METRICS
 )
 _FAILED: Final = Gauge(
-    "killcord_enforcer_failed_agents", "Agents that could not be ended or restored.", registry=METRICS
+    "killcord_enforcer_failed_agents", "Agents that could not be ended or restored.", registry=_METRICS
 )
 
 _WHILE_BUSY: Final = 0.25
@@ -27,12 +27,21 @@ _NEWS: Final = (b"kill/", b"revive/", b"relay/", b"key-change/")
 _log: Final = logging.getLogger("killcord")
 
 
+def serve_metrics(host: str, port: int) -> None:
+    try:
+        start_http_server(port, host, _METRICS)
+    except OSError as error:
+        raise KillcordError(f"cannot listen on {host}:{port} ({error.strerror}); change --metrics-port") from None
+
+
 def settle(enforcer: Enforcer) -> None:
     """Make passes until all that is in force has been verified, or has failed."""
     enforcer.reconcile()
     while enforcer.busy:
         time.sleep(_WHILE_BUSY)
         enforcer.reconcile()
+    if enforcer.failed:
+        raise KillcordError(f"this could not be verified for {', '.join(enforcer.failed)}; see: killcord audit")
 
 
 def enforce_until(stopping: threading.Event, enforcer: Enforcer, log: Log) -> None:

@@ -59,7 +59,10 @@ class Item:
         return f"{self.kind.name} {self.namespace}/{self.name}"
 
     def at(self, *path: str) -> Any:
-        return reduce(lambda value, key: (value or {}).get(key), path, self.resource)
+        value: Any = self.resource
+        for key in path:
+            value = (value or {}).get(key)
+        return value
 
     @property
     def name(self) -> str:
