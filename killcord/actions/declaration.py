@@ -1,0 +1,195 @@
+"""Declaring an action: its effect, what must hold before it, how to see it, and how to take it back."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Final, TypedDict, Unpack
+
+from killcord.actions.record import SEQUENCE, UndoKind, as_stored
+from killcord.actions.retries import Retry, retry
+from killcord.errors import KillcordError
+from killcord.records.events import Review
+from killcord.records.payloads import shorten
+
+MAX_NAME: Final = 200
+MAX_TARGET: Final = 2000
+
+Hook = Callable[..., Any]
+"""Called as `hook(step, **args)`, and sync or async."""
+
+
+class Found(Enum):
+    """What `verify` saw at the target. True and False would not do: what is missing is sent, what is wrong undone."""
+
+    RIGHT = "right"
+    WRONG = "wrong"
+    NOTHING = "nothing"
+    """It has not happened, or it has been undone."""
+    UNKNOWN = "unknown"
+
+    @classmethod
+    def of(cls, actual: object, expected: object) -> "Found":
+        """
+        >>> [Found.of(amount, 100).name for amount in (100, 1000, None)]
+        ['RIGHT', 'WRONG', 'NOTHING']
+        """
+        return cls.NOTHING if actual is None else cls.RIGHT if actual == expected else cls.WRONG
+
+
+@dataclass(kw_only=True)
+class Step:
+    """What every hook gets first. All of it comes from the ledger, so it is the same after a crash."""
+
+    key: str
+    """The same on every attempt, and safe in a header or a URL. Send it as the target's idempotency key."""
+    fence: int
+    """Rises with each worker that takes over, for a target that can refuse an older one."""
+    value: Any = None
+    """What `read` returned."""
+    etag: str | None = None
+    draft: Any = None
+    result: Any = None
+    """What the effect returned. None if that was lost, in which case `verify` may set it."""
+
+    @property
+    def undo_key(self) -> str:
+        """The idempotency key for the request that undoes the effect."""
+        return f"{self.key}-undo"
+
+
+@dataclass(frozen=True)
+class Compensate:
+    """Undo by running another action, with a record and a verification of its own."""
+
+    action: "Action | None" = None
+    """By default the same one, with other arguments."""
+    args: Hook | None = None
+    """Returns its arguments. By default they are the same."""
+
+
+@dataclass(frozen=True)
+class ByHand:
+    """A person undoes it, and is told how."""
+
+    instructions: str
+
+
+@dataclass(frozen=True)
+class Irreversible:
+    """Nothing undoes it, so a person must approve it and retype the argument that `target` names."""
+
+    target: str
+
+
+Undo = Hook | Compensate | ByHand | Irreversible
+Verify = Callable[..., Found | Awaitable[Found]]
+
+_UNDO_KINDS: Final[dict[type, UndoKind]] = {Compensate: "compensate", ByHand: "by-hand", Irreversible: "never"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Action:
+    name: str
+    """The tool's name, as the policy sees it."""
+    effect: Hook
+    verify: Verify | None
+    undo: Undo
+    precondition: Hook | None = None
+    read: Hook | None = None
+    compute: Hook | None = None
+    """Only an update has it."""
+    approval: str | Callable[..., str | None] | None = None
+    """Why a person must approve it, or a function of the arguments that says why."""
+    retry: Retry = retry
+    settle: float = 0.0
+    """Seconds for which the target may take to show a change."""
+    max_conflicts: int = 10
+
+    def __post_init__(self) -> None:
+        if not (0 < len(self.name) <= MAX_NAME and self.name.isprintable()) or self.name == SEQUENCE:
+            raise KillcordError(f"an action's name is up to {MAX_NAME} printable characters, and not {SEQUENCE!r}")
+        if isinstance(self.undo, Action) or (self.undo_kind == "direct" and not callable(self.undo)):
+            raise KillcordError(f"{self.name}: undo is a function, Compensate(...), ByHand(...) or Irreversible(...)")
+        if self.verify is None and (self.compute is None or self.undo_kind == "direct"):
+            raise KillcordError(f"{self.name} needs verify=, a function that reads the target again")
+        if not (0 <= self.settle <= 3600 and self.max_conflicts >= 1):
+            raise KillcordError(f"{self.name}: settle is from 0 to 3600 seconds, and max_conflicts 1 or more")
+
+    @property
+    def undo_kind(self) -> UndoKind:
+        return _UNDO_KINDS.get(type(self.undo), "direct")
+
+    @property
+    def hooks(self) -> dict[str, Hook]:
+        undo = self.undo.args if isinstance(self.undo, Compensate) else self.undo
+        named = {name: getattr(self, name) for name in ("compute", "effect", "read", "precondition", "verify")}
+        return {name: hook for name, hook in {**named, "undo": undo}.items() if callable(hook)}
+
+    def intent(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments as the ledger keeps them, with defaults. An undo that could not take them fails now."""
+        signature = inspect.signature(self.compute or self.effect)
+        defaults = {name: it.default for name, it in signature.parameters.items() if it.default is not it.empty}
+        intent: dict[str, Any] = as_stored({**defaults, **args}, f"the arguments of {self.name}")
+        for role, hook in self.hooks.items():
+            try:
+                inspect.signature(hook).bind(None, **intent)
+            except TypeError as error:
+                raise KillcordError(f"{self.name}: its {role} is called as (step, **args): {error}") from None
+        self.review(intent)
+        return intent
+
+    def review(self, args: Mapping[str, Any]) -> Review | None:
+        """What to ask a person, if anything."""
+        reason = self.approval(**args) if callable(self.approval) else self.approval
+        if not isinstance(self.undo, Irreversible):
+            return Review(reason=shorten(str(reason), 1000)) if reason else None
+        target = str(args.get(self.undo.target, ""))
+        if not (0 < len(target) <= MAX_TARGET and target.isprintable()):
+            raise KillcordError(f"{self.name} cannot be undone, so {self.undo.target!r} must be a line to retype")
+        warning = f"{self.name} cannot be undone"
+        return Review(reason=shorten(f"{warning}; {reason}", 1000) if reason else warning, target=target)
+
+
+class Options(TypedDict, total=False):
+    name: str
+    precondition: Hook
+    approval: str | Callable[..., str | None]
+    retry: Retry
+    settle: float
+
+
+def action(
+    *, verify: Verify, undo: Undo, read: Hook | None = None, **options: Unpack[Options]
+) -> Callable[[Hook], Action]:
+    """Declare the decorated function as an action's effect. A `Runner` runs it."""
+
+    def declare(effect: Hook) -> Action:
+        named: Options = {"name": effect.__name__, **options}
+        return Action(effect=effect, verify=verify, undo=undo, read=read, **named)
+
+    return declare
+
+
+def update(
+    *,
+    read: Hook,
+    write: Hook,
+    undo: Undo,
+    verify: Verify | None = None,
+    max_conflicts: int = Action.max_conflicts,
+    **options: Unpack[Options],
+) -> Callable[[Hook], Action]:
+    """Declare the decorated function as what computes a new value from `step.value`.
+
+    `read` returns the value and its ETag. `write` sends `step.draft` with `If-Match: step.etag`, and returns the new
+    ETag.
+    """
+
+    def declare(compute: Hook) -> Action:
+        named: Options = {"name": compute.__name__, **options}
+        return Action(
+            effect=write, read=read, compute=compute, verify=verify, undo=undo, max_conflicts=max_conflicts, **named
+        )
+
+    return declare

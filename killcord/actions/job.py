@@ -1,0 +1,124 @@
+"""One action in one worker's hands."""
+
+import copy
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Final
+
+from killcord import Killed
+from killcord.actions.declaration import Action, Hook, Step
+from killcord.actions.errors import LeaseLost, LedgerError
+from killcord.actions.gates import Attempt, Gate, Request
+from killcord.actions.modes import Mode
+from killcord.actions.record import ActionRecord
+from killcord.actions.states import Signal
+from killcord.records.events import Review
+from killcord.records.payloads import shorten
+
+if TYPE_CHECKING:
+    from killcord.actions.ledger import Ledger
+
+DEFAULT_LEASE: Final = 30.0
+RENEWALS_PER_LEASE: Final = 4
+
+Failure = Exception | Killed
+
+
+@dataclass(frozen=True)
+class Workplace:
+    ledger: "Ledger"
+    gate: Gate
+    mode: Mode
+    actions: dict[str, Action]
+    lease: float = DEFAULT_LEASE
+    wait: float = 1200.0
+    """The longest that a duplicate waits for the first."""
+
+
+@dataclass
+class Job:
+    place: Workplace
+    record: ActionRecord
+    declared: Action | None
+    """None for a sequence."""
+    failure: Failure | None = None
+    """What kept it from committing, as the caller should get it."""
+
+    @property
+    def action(self) -> Action:
+        assert self.declared is not None
+        return self.declared
+
+    @contextmanager
+    def renewing(self) -> Iterator[None]:
+        """A thread of its own keeps the lease, so a slow hook or a busy event loop is not taken for death."""
+        done, ledger, lease, record = threading.Event(), self.place.ledger, self.place.lease, self.record
+
+        def renew() -> None:
+            while not done.wait(lease / RENEWALS_PER_LEASE):
+                with suppress(LedgerError):  # the next step fails, and says why
+                    ledger.renew(record, lease)
+
+        threading.Thread(target=renew, name="killcord-lease", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    async def move(self, signal: Signal, note: str = "", **fields: Any) -> None:
+        place = self.place
+        self.record = await place.mode.call(place.ledger.move, self.record, signal, place.lease, note, **fields)
+
+    async def pause(self, kind: str, why: str, **fields: Any) -> None:
+        await self.move(Signal.PAUSE, why, **fields)
+        await self.alert(kind, f"needs review: {why}")
+
+    async def alert(self, kind: str, text: str) -> None:
+        record = self.record
+        text = f"{record.action} {shorten(text, 1500)}. See: killcord actions show {record.id}"
+        await self.place.mode.call(self.place.gate.alert, record.agent, kind, text)
+
+    def admit(self, *, review: Review | None = None, undo: bool = False) -> AbstractAsyncContextManager[Attempt]:
+        tool = f"{self.record.action}.undo" if undo else self.record.action
+        return self.place.gate.admit(
+            Request(self.record, tool, review, undo or self.record.compensates), self.place.mode
+        )
+
+    def step(self, **fields: Any) -> Step:
+        """Copies, so that a hook which changes what it is given changes nothing else."""
+        stored = {name: getattr(self.record, name) for name in ("value", "etag", "draft", "result")}
+        return Step(key=self.record.id, fence=self.record.fence, **copy.deepcopy(stored | fields))
+
+    async def call(self, hook: Hook, step: Step) -> Any:
+        return await self.place.mode.call(hook, step, **copy.deepcopy(self.record.args))
+
+    async def send(self, hook: Hook, step: Step) -> Any:
+        """Call a hook that changes the target, just after the step that announces it was recorded."""
+        began = time.time()
+        try:
+            return await self.call(hook, step)
+        finally:
+            if time.time() - began > self.place.lease / 2:
+                await self._check_not_late()
+
+    async def _check_not_late(self) -> None:
+        """Nothing on this side can stop a worker that is paused between the ledger and the wire. It can own up."""
+        place, record = self.place, self.record
+        if not await place.mode.call(place.ledger.renew, record, place.lease):
+            text = "was sent by a worker that had lost its lease; a target that ignores keys may have applied it again"
+            await place.mode.call(place.ledger.remark, record, f"it {text}")
+            await self.alert("late-write", text)
+            raise LeaseLost(record.action, record.id)
+
+
+def describe(error: BaseException) -> str:
+    """
+    >>> describe(KeyError("id")), describe(TimeoutError())
+    ("KeyError: 'id'", 'TimeoutError')
+    """
+    if type(error).__module__.startswith("killcord."):
+        return shorten(str(error), 600)
+    return shorten(f"{type(error).__name__}: {error}".removesuffix(": ").partition("\n")[0], 600)

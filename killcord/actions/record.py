@@ -1,0 +1,92 @@
+"""What the ledger holds about an action."""
+
+import json
+from typing import Any, Final, Literal
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from killcord.actions.states import State
+from killcord.errors import KillcordError
+from killcord.records.payloads import digest_of
+from killcord.records.times import Timestamp
+from killcord.records.wire import MAX_PAYLOAD_BYTES
+
+SEQUENCE: Final = "sequence"
+"""The action name of a sequence's own record. Its steps are its children."""
+
+UndoKind = Literal["direct", "compensate", "by-hand", "never"]
+
+
+class Proposal(BaseModel, frozen=True):
+    id: str
+    key: str
+    agent: str
+    session: str | None = None
+    action: str
+    args: dict[str, Any]
+    """The intent. It never changes."""
+    undo: UndoKind
+    parent: str | None = None
+    """The sequence that this is a step of, or the action that it compensates."""
+    compensates: bool = False
+
+
+class ActionRecord(Proposal, frozen=True):
+    state: State
+    note: str
+    """Why it is in this state."""
+    created: Timestamp
+    updated: Timestamp
+    acted: Timestamp | None
+    """When the effect was last sent."""
+    fence: int
+    """Rises each time that a worker takes the action. Only the latest can write."""
+    lease_until: Timestamp | None
+    approved_until: Timestamp | None
+    doubted: bool
+    """An earlier request got no clear answer, and may yet reach the target."""
+    wrong: bool
+    """The target showed an effect other than the one intended."""
+    paused_in: State | None
+    value: Any
+    """What was read from the target before the effect."""
+    etag: str | None
+    draft: Any
+    result: Any
+
+
+class HistoryLine(BaseModel, frozen=True):
+    ts: Timestamp
+    state: State
+    fence: int
+    by: str
+    note: str
+
+
+def id_of(key: str, parent: str | None = None) -> str:
+    """The same key gives the same id on every machine, and no key gives the id of another action's child."""
+    return f"a-{digest_of(parent, key)[:20]}"
+
+
+def as_stored(value: Any, what: str) -> Any:
+    """A copy of the value as a recovering worker will read it, so that both see the same.
+
+    >>> as_stored({"to": ("ann", "bob")}, "the arguments")
+    {'to': ['ann', 'bob']}
+    """
+    try:
+        text = json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise KillcordError(f"{what} must be JSON, to be kept in the ledger: {error}") from None
+    if len(text) > MAX_PAYLOAD_BYTES:
+        raise KillcordError(f"{what} would take {len(text):,} bytes, and the limit is {MAX_PAYLOAD_BYTES:,}")
+    return json.loads(text)
+
+
+def result_as_stored(result: Any) -> Any:
+    """The effect has happened by now, so a result that does not fit is described, not refused."""
+    try:
+        return as_stored(to_jsonable_python(result, fallback=repr, inf_nan_mode="strings"), "the result")
+    except (KillcordError, ValueError) as error:
+        return f"(not kept: {error})"
