@@ -93,6 +93,8 @@ class Rule(Generic[State]):
     @cached_property
     def state_key(self) -> str:
         shape = to_jsonable_python([getattr(self, setting) for setting in ("scope", "tools", *self.shaped_by)])
+        # A default of 60 comes back from the control topic as 60.0, and must find the same state.
+        shape = [float(value) if type(value) is int else value for value in shape]
         return f"{self.name}:{digest_of(self.kind, shape)[:6]}"
 
     @cached_property
