@@ -37,7 +37,7 @@ class _Loader(yaml.CSafeLoader):
             ("tag:yaml.org,2002:null", re.compile(r"(?:~|null|Null|NULL|)\Z")),
             ("tag:yaml.org,2002:bool", re.compile(r"(?:true|True|TRUE|false|False|FALSE)\Z")),
             ("tag:yaml.org,2002:int", re.compile(r"(?:0|-?[1-9][0-9]{0,29}|[1-9][0-9]{0,2}(?:_[0-9]{3}){1,9})\Z")),
-            ("tag:yaml.org,2002:float", re.compile(r"-?(?:0|[1-9][0-9]{0,29})?\.[0-9]{1,30}\Z")),
+            ("tag:yaml.org,2002:float", re.compile(r"-?(?:0|[1-9][0-9]{0,29})?\.[0-9]{1,30}(?:e[-+][0-9]+)?\Z")),
             ("tag:yaml.org,2002:merge", re.compile(r"<<\Z")),
         ]
     }
