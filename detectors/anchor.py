@@ -31,7 +31,7 @@ class Survey:
     >>> for count in [4] * 144 + [16] * 144:
     ...     survey.add(count, idle=0, length=288)
     >>> survey.is_complete(288), round(survey.mean, 1), round(survey.anchor, 1)
-    (True, 3.0, 3.7)
+    (True, 3.0, 3.6)
     """
 
     elapsed: int = 0

@@ -46,7 +46,7 @@ class Cusum(RateRule[CusumState]):
     >>> state, start = rule.new_state(), 1772442000
     >>> hits = (rule.on_call(state, call, Attempt("search", 1, t), t) for t in range(start, start + 7200, 20))
     >>> next(hit.message for hit in hits if hit)
-    '3 calls a minute for 40 min, and the anchored baseline is 2 (sum 7.4, threshold 7)'
+    '2.98 calls a minute for 40 min, and the anchored baseline is 2 (sum 7.1, threshold 7)'
     """
 
     kind = "cusum"

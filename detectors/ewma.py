@@ -52,7 +52,7 @@ class Ewma(RateRule[EwmaState]):
     >>> times = [*range(start, start + 7200, 30), *range(start + 7200, start + 7260)]
     >>> hits = (rule.on_call(state, call, Attempt("search", 1, t), t) for t in times)
     >>> next(hit.message for hit in hits if hit)
-    '31 calls in 30 s, and the baseline is 2 a minute (z = 4.4, threshold 4.4)'
+    '32 calls in 31 s, and the baseline is 2 a minute (z = 4.5, threshold 4.4)'
     """
 
     kind = "ewma"

@@ -86,10 +86,6 @@ class RateRule(Rule[State]):
     spread: Positive | None = None
     """The standard deviation of a bucket's root, widened for autocorrelation."""
 
-    @property
-    def memory(self) -> float:
-        return 5760 * min(self.bucket, 60)  # a long weekend, unless the buckets are short
-
     def on_call(self, state: State, call: Call, attempt: Attempt, now: float) -> Hit | None:
         if (index := now // self.bucket) != state.index:
             if index > state.index:
