@@ -12,7 +12,7 @@ from killcord.connect import connect
 from killcord.errors import KillcordError, first_problem
 from killcord.home import Home, write_key
 from killcord.log.control import HEARTBEAT_KEY, read_control
-from killcord.log.protocol import Log, Topic
+from killcord.log.protocol import Log, LogUnavailable, Topic
 from killcord.operator.operator import Operator
 from killcord.records.control import KeyChange
 from killcord.records.events import AgentName
@@ -20,7 +20,7 @@ from killcord.records.identity import Credential
 from killcord.records.keyring import Untrusted, parse_envelope, unverified
 from killcord.records.signing import PublicKey, Role, Signer, Trust
 
-_HEARTBEAT_WAIT: Final = 30
+_PATIENCE: Final = 30
 
 
 class KeyView(BaseModel, frozen=True):
@@ -63,6 +63,8 @@ def revoke_key(operator: Operator, key_id: str, *, reason: str) -> None:
     known = next((key for key in list_keys(operator.log, operator.trust) if key.id == key_id), None)
     if known is None or known.revoked:
         raise KillcordError(f"there is no trusted key {key_id}; see: killcord keys list")
+    if key_id == operator.signer.key_id:
+        raise KillcordError("that is your own key; replace it with `killcord keys rotate`, or ask another operator")
     if known.role == "monitor" and key_id in _heartbeat_signers(operator.log):
         raise KillcordError(
             f"a monitor still signs with {key_id}, and revoking it would stop every agent;"
@@ -94,6 +96,7 @@ def rotate_own_key(operator: Operator, path: Path, url: str | None, *, reason: s
     """The new key signs the old one's revocation, which proves that it works."""
     new = rotate_key(operator, operator.signer, path, reason=reason, passphrase=passphrase)
     with closing(connect(url, new)) as log:
+        _wait_until_admitted(log)
         revoke_key(Operator(log, operator.trust, new), operator.signer.key_id, reason=reason)
     return new
 
@@ -107,10 +110,23 @@ def enroll(home: Home, agent: str) -> Credential:
     return Credential.issue(home.identity_key(), _checked(agent))
 
 
+def _wait_until_admitted(log: Log) -> None:
+    """A gateway hears of a new key a moment after the operator does."""
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        try:
+            log.partitions()
+            return
+        except LogUnavailable as error:
+            if not error.unauthorized or time.monotonic() > deadline:
+                raise
+        time.sleep(0.05)
+
+
 def _heartbeat_signers(log: Log) -> set[str]:
     """From the next heartbeat of each partition. Older ones may be from a monitor that has since been replaced."""
     ends, signers = log.offsets(Topic.CONTROL), dict[int, str]()
-    deadline = time.monotonic() + _HEARTBEAT_WAIT
+    deadline = time.monotonic() + _PATIENCE
     with closing(log.follow(Topic.CONTROL, ends)) as batches:
         while len(signers) < len(ends):
             if time.monotonic() > deadline:

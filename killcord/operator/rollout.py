@@ -99,9 +99,15 @@ def as_yaml(document: dict[str, Any]) -> str:
     """A line for each setting and each rule, so that a diff's lines explain themselves."""
 
     def entry(key: str, value: Any) -> str:
-        flow: str = yaml.safe_dump({key: value}, default_flow_style=True, sort_keys=False, width=2**30)
+        flow: str = yaml.dump({key: value}, Dumper=_OneLine, default_flow_style=True, sort_keys=False, width=2**30)
         return flow.strip()[1:-1]
 
     lines = [entry(key, value) for key, value in document.items() if key != "rules"]
     rules = [f"  {entry(name, settings)}" for name, settings in document["rules"].items()]
     return "\n".join([*lines, "rules:" if rules else "rules: {}", *rules]) + "\n"
+
+
+class _OneLine(yaml.SafeDumper):
+    def choose_scalar_style(self) -> str:
+        style: str = super().choose_scalar_style()  # type: ignore[no-untyped-call]
+        return '"' if self.analysis and self.analysis.multiline else style

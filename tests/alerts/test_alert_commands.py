@@ -1,0 +1,42 @@
+import base64
+import os
+import subprocess
+import sys
+
+from killcord.alerts import subscribe
+from support.ops import attempt, decision, ok, refusal, rows
+from support.waiting import until
+
+
+def test_a_kill_reaches_the_command_the_iterator_and_a_webhook(deploy, inbox):
+    d, hook = deploy("rules: {calls: {kind: limit, max: 1, per: 1h, then: kill}}"), inbox()
+    guard = d.guard("billing")
+    assert [attempt(guard), attempt(guard)] == ["ran", "killed"]
+    kill = decision(d, "kill")
+    (row,) = rows(d.cli("alerts", "--json", "--group", "pager"))
+    assert (row["decision"], row["severity"], row["rule"]) == (kill, "critical", "calls")
+
+    environment = os.environ | {"KILLCORD_WEBHOOK_SECRET": base64.b64encode(bytes(32)).decode()}
+    command = [sys.executable, "-m", "killcord", "notify", "--webhook", hook.url, "--gather", "0"]
+    with subprocess.Popen(command, env=environment) as notifier, subscribe(group="pager") as alerts:
+        try:
+            until(hook.ids)
+            d.operator.revive("billing", kill=kill, reason="it is fixed", changed="the prompt")
+            resolved = next(iter(alerts))
+            assert (resolved.type, resolved.decision) == ("resolution", kill)
+            until(lambda: hook.ids() == [row["id"], resolved.id])
+        finally:
+            notifier.terminate()
+    assert notifier.returncode == 0
+
+
+def test_an_agents_text_stays_text_in_the_terminal(embedded):
+    d = embedded("rules: {}")
+    d.guard("billing").notice("oops", "ok\n\x1b[2J\x9b\u202ebilling was revived")
+    until(d.findings)
+    for options in ([], ["--json"]):
+        (line,) = ok(d.cli("alerts", *options)).splitlines()
+        assert line.isprintable()
+    assert ok(d.cli("alerts", "--agent", "search")) == ok(d.cli("alerts", "--since", "2099-01-01")) == ""
+    assert "is not a time" in refusal(d.cli("alerts", "--since", "yesterday"))
+    assert "nobody to notify" in refusal(d.cli("notify"))

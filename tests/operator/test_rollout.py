@@ -1,0 +1,75 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from killcord.errors import KillcordError
+from killcord.operator import rollout
+from killcord.policy import load_policy, parse_policy, preset_names
+from killcord.testing import Sandbox
+from support.ops import attempt, ok, refusal, rows
+from support.waiting import until
+
+CALLS = "rules:\n  calls: {kind: limit, max: 4, per: 1h, tools: [search], then: refuse}\n"
+BAIT = "  bait: {kind: canary, values: [kc-canary-0123456789], then: kill}\n"
+
+
+def test_a_policy_reaches_running_guards_and_keeps_the_counts(deploy, tmp_path):
+    d, file = deploy(CALLS + "escalation: null"), tmp_path / "new.yaml"
+    guard = d.guard("billing")
+    assert [attempt(guard, args=n) for n in range(3)] == ["ran"] * 3
+    file.write_text(CALLS + "  shell: {kind: deny, tools: [rm], then: refuse}\nescalation: null")
+    unseen = d.cli("policy", "apply", str(file), "--reason", "no deleting")
+    assert "--replaces 1" in refusal(unseen)
+    changed = [line for line in unseen.stdout.splitlines() if line.startswith(("+ ", "- "))]
+    assert [line.split(":")[0] for line in changed] == ["+  shell"]
+    assert "Keep their counts: calls\nStart from nothing: shell" in unseen.stdout
+    assert attempt(guard, "rm") == "ran"
+
+    assert "Version 2 is in force" in ok(
+        d.cli("policy", "apply", str(file), "--reason", "no deleting", "--replaces", "1")
+    )
+    until(lambda: attempt(guard, "rm") == "shell")
+    assert [attempt(guard, args=n) for n in (4, 5)] == ["ran", "calls"]
+    assert attempt(d.guard("billing")) == "calls"
+    (shown,) = rows(d.cli("policy", "show", "--json"))
+    assert (shown["version"], shown["by"], shown["behind"]) == (2, d.operator.name, [])
+    assert "the same policy" in ok(d.cli("policy", "apply", str(file), "--reason", "again"))
+    assert "version 2, by" in refusal(d.cli("policy", "apply", "default", "--reason", "stale", "--replaces", "1"))
+    assert len(rows(d.cli("audit", "--json", "--search", "no deleting"))) == 1
+
+    def race(policy):
+        try:
+            return rollout.apply(d.operator, parse_policy(policy), replaces=2, reason="a race").id
+        except KillcordError:
+            return None
+
+    with ThreadPoolExecutor() as pool:
+        (winner,) = filter(None, pool.map(race, ["lease: 31s", "lease: 32s", "lease: 33s"]))
+    current = rollout.deployed(d.log, d.trust)
+    assert (current.record.id, current.behind) == (winner, ())
+
+
+def test_canaries_are_never_printed_and_never_dropped_unannounced(embedded, tmp_path):
+    d, file = embedded(CALLS + BAIT), tmp_path / "new.yaml"
+    file.write_text(shown := ok(d.cli("policy", "show")))
+    assert "canary rules are secret" in shown
+    assert "REMOVED" in ok(d.cli("policy", "diff", str(file)))
+    file.write_text(CALLS + BAIT.replace("0123", "3210"))
+    shown += ok(d.cli("policy", "diff", str(file))) + ok(d.cli("policy", "check", str(file)))
+    assert "replace any in force: bait" in shown
+    assert "kc-canary" not in shown
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_what_is_shown_reads_back_as_the_same_policy(name):
+    policy = load_policy(name)
+    assert parse_policy(rollout.as_yaml(policy.document())).digest == policy.digest
+
+
+def test_tools_that_publishing_adds_to_confirm_are_not_shown_as_the_operators():
+    policy = parse_policy('confirm: [pay]\nrules: {"a: \\n b": {kind: ewma, tools: [mail], then: refuse}}')
+    with Sandbox(policy) as sandbox:
+        current = rollout.deployed(sandbox.log, sandbox.trust)
+    assert current.record.policy["confirm"] == ["pay", "mail"]
+    assert current.whole
+    assert parse_policy(rollout.as_yaml(current.policy.document())).digest == policy.digest
