@@ -61,7 +61,7 @@ class Plan(NamedTuple):
 class Rulebook:
     def __init__(self, rules: Iterable[Rule[Any]]) -> None:
         self.rules = {rule.name: rule for rule in rules}
-        self._names_agents = any(rule.agents != ("*",) for rule in self.rules.values())
+        self._names_agents = any(rule.agents != ("*",) or rule.except_agents for rule in self.rules.values())
         self._plan = lru_cache(maxsize=65_536)(self._make_plan)
 
     def plan(self, agent: str, tool: str | None, timed: bool) -> Plan:

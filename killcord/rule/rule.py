@@ -86,6 +86,7 @@ class Rule(Generic[State]):
     name: str = ""
     then: Response = "alert"
     agents: Globs = ("*",)
+    except_agents: Globs = ()
     tools: Globs = ("*",)
     scope: Scope = "agent"
     shadow: bool = False
@@ -100,7 +101,8 @@ class Rule(Generic[State]):
     @cached_property
     def covers(self) -> Callable[[str], object]:
         """Whether it applies to an agent."""
-        return matcher(self.agents, ignore_case=False)
+        named, excepted = (matcher(globs, ignore_case=False) for globs in (self.agents, self.except_agents))
+        return (lambda agent: named(agent) and not excepted(agent)) if self.except_agents else named
 
     @cached_property
     def watches(self) -> Callable[[str], object]:
