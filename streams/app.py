@@ -31,13 +31,14 @@ class _WithoutTables(BootStrategy):
         return [app._fetcher]
 
 
-class _AsFetched(faust.Schema):
+class _AsFetched(faust.Schema[None, Batch]):
     def loads_value(self, app: Any, message: Any, **_: Any) -> Any:
         return message.value
 
 
 class MonitorApp(faust.App):
     BootStrategy = _WithoutTables
+    logger = faust.App.logger
 
     def __init__(self, kafka: KafkaSettings, owners: Owners, *, session_timeout: float) -> None:
         self.kafka, self.owners = kafka, owners
@@ -73,7 +74,7 @@ class MonitorApp(faust.App):
         await self.topics.on_partitions_assigned(assigned)
         count = self.consumer.topic_partitions(self.kafka.topic(Topic.EVENTS))
         await self.owners.assign({place.partition for place in assigned}, count)
-        self.on_rebalance_end()
+        self.rebalancing = False
 
     def _new_transport(self) -> TransportT:
         return BatchTransport(self.conf.broker_consumer, self)

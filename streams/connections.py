@@ -86,7 +86,7 @@ class Reader:
 
 @asynccontextmanager
 async def reading(settings: KafkaSettings, *, committed: bool = False) -> AsyncIterator[Reader]:
-    """Only checkpoints are read as `committed`. Among events, an agent's open transaction would hide all that follow."""
+    """Only checkpoints are read as `committed`. Among events, an agent's open transaction would hide later ones."""
     reader = Reader(settings, "read_committed" if committed else "read_uncommitted")
     try:
         await reader.start()

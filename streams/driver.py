@@ -6,6 +6,7 @@ offset that the partition's owner names, no rebalance or seek can skip an event.
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, cast
 
@@ -40,6 +41,7 @@ class Batch:
 class FetchingThread(stock.AIOKafkaConsumerThread):
     """It answers the group from its own thread, so a long batch or checkpoint is not taken for a crash."""
 
+    logger = stock.logger
     _positions: dict[TopicPartition, int] | None = None
     """Where the client stands in each partition of the current assignment. None during a rebalance."""
 
@@ -57,14 +59,8 @@ class FetchingThread(stock.AIOKafkaConsumerThread):
 
     async def fetch(self, wanted: Mapping[int, int]) -> list[Batch]:
         consumer, positions = self._ensure_consumer(), self._positions
-        for place, position in (positions or {}).items():
-            if place.partition not in wanted:
-                consumer.pause(place)
-                continue
-            if position != wanted[place.partition]:
-                consumer.seek(place, wanted[place.partition])
-                cast(dict[TopicPartition, int], positions)[place] = wanted[place.partition]
-            consumer.resume(place)
+        if positions is not None:
+            self._aim(positions, wanted)
         fetched = await consumer.getmany(timeout_ms=_POLL_MS)
         if positions is None or positions is not self._positions:
             # Nothing can have come from a new assignment, whose partitions are all paused.
@@ -75,6 +71,17 @@ class FetchingThread(stock.AIOKafkaConsumerThread):
             if end != start:
                 batches.append(Batch(place.partition, start, entries_of(place.partition, fetched.get(place, ())), end))
         return batches
+
+    def _aim(self, positions: dict[TopicPartition, int], wanted: Mapping[int, int]) -> None:
+        consumer = self._ensure_consumer()
+        for place, position in positions.items():
+            if place.partition not in wanted:
+                consumer.pause(place)
+                continue
+            if position != wanted[place.partition]:
+                positions[place] = wanted[place.partition]
+                consumer.seek(place, positions[place])
+            consumer.resume(place)
 
     def _create_worker_consumer(self, transport: Any) -> Any:
         app = cast("MonitorApp", self.app)
@@ -97,6 +104,7 @@ class FetchingThread(stock.AIOKafkaConsumerThread):
 
 
 class BatchConsumer(stock.Consumer):
+    logger = stock.logger
     _thread: FetchingThread
 
     async def getmany(self, timeout: float) -> AsyncIterator[tuple[TP, Message]]:
@@ -116,8 +124,13 @@ class BatchConsumer(stock.Consumer):
         self._read_offset.clear()  # Faust would drop a batch that a restarted owner needs again
         for batch in batches:
             place, value = TP(topic, batch.partition), cast(bytes, batch)
-            yield place, Message(topic, batch.partition, batch.start, 0, 0, None, None, value, None, 0, 0, place)
-            await batch.judged.wait()
+            message = Message(topic, batch.partition, batch.start, 0, 0, None, None, value, None, 0, 0, place)
+            message.generation_id = app.consumer_generation_id
+            yield place, message
+            # Faust drops a message that a rebalance overtakes. Its owner has then not moved, so it is fetched again.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_MS / 1000):
+                    await batch.judged.wait()
 
     def verify_event_path(self, now: float, tp: TP) -> None:
         """Faust's watchdog takes a partition whose offsets it does not commit for one that is stuck."""

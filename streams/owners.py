@@ -67,9 +67,8 @@ class Owners:
         """A partition that stays keeps its state. Had another worker owned it meanwhile, `hand_over` was fenced."""
         if count not in (None, self._partitions):
             fix = "which would part agents from their counts and kills; use a new topic prefix for a new size"
-            return self.fail(
-                KillcordError(f"the events topic has {count} partitions and had {self._partitions}, {fix}")
-            )
+            self.fail(KillcordError(f"the events topic has {count} partitions and had {self._partitions}, {fix}"))
+            return
         await self._drop(self._tasks.keys() - partitions)
         for partition in partitions - self._tasks.keys():
             self._tasks[partition] = asyncio.create_task(self._keep(partition))

@@ -8,14 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Final
 
-from pydantic import TypeAdapter
-
 from killcord.errors import KillcordError
 from killcord.log.protocol import Record, Topic
 from killcord.monitor import MonitorSetup
 from killcord.policy import Policy
 from killcord.records.events import Ack, Event, Hello
-from killcord.records.findings import Finding, Resolution
+from killcord.records.findings import ALERT, Finding
 from killcord.records.signing import Signer, Trust
 from killcord.records.status import DeadLetter
 from killcord.records.wire import MAX_EVENT_BYTES, dump_event
@@ -27,7 +25,6 @@ from killcord.streams.topics import create_topics, delete_topics
 from killcord.streams.worker import working
 
 _CHUNK_BYTES: Final = 1 << 20
-_ALERT: Final[TypeAdapter[Finding | Resolution]] = TypeAdapter(Finding | Resolution)
 
 
 def replay_through(url: str, events: Iterable[Event], policy: Policy, *, shadow: bool = False) -> Iterator[Finding]:
@@ -44,8 +41,8 @@ def replay_through(url: str, events: Iterable[Event], policy: Policy, *, shadow:
             _judge(log, setup, events)
             for entry in log.read(Topic.DEAD_LETTERS):
                 letter = DeadLetter.model_validate_json(entry.value)
-                raise KillcordError(f"the worker turned away event {letter.offset + 1}: {letter.reason}")
-            alerts = (_ALERT.validate_json(entry.value) for entry in log.read(Topic.ALERTS))
+                raise KillcordError(f"the worker turned away event {(letter.offset or 0) + 1}: {letter.reason}")
+            alerts = (ALERT.validate_json(entry.value) for entry in log.read(Topic.ALERTS))
             yield from (alert for alert in alerts if isinstance(alert, Finding))
     finally:
         delete_topics(settings)

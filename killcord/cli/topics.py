@@ -40,8 +40,8 @@ def topics(
 
     settings = chosen_kafka(url)
     if not (create or check):
-        return _print_topics(settings, partitions or DEFAULT_PARTITIONS, replicas or 3, as_json)
-    if as_json:
+        _print_topics(settings, partitions or DEFAULT_PARTITIONS, replicas or 3, as_json)
+    elif as_json:
         raise KillcordError("--json is for printing the topics; leave out --create and --check")
     if create:
         created = create_topics(settings, partitions=partitions, replicas=replicas)

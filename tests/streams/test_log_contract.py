@@ -62,7 +62,8 @@ def test_read_runs_from_its_start_to_the_end_that_it_found(log):
 
 def test_offsets_find_the_first_record_since_a_time(log):
     log.append(alerts(0, 1))
-    since = until(lambda start=time.time(): time.time() > start + 0.005 and time.time())
+    since = time.time() + 0.002  # Kafka's times are whole milliseconds
+    until(lambda: time.time() > since)
     assert log.offsets(Topic.ALERTS, since=since)[0] == 2
     log.append(alerts(2, 3))
     assert [log.offsets(Topic.ALERTS, since=it)[0] for it in (-1, since, since + 1000, None)] == [0, 2, 4, 4]

@@ -31,7 +31,7 @@ def local_kafka(folder, **options):
 
 @functools.cache
 def shared_url():
-    """The broker of this run of pytest. The first process that wants it starts a keeper, which outlives that process."""
+    """The broker of this run of pytest. The first process that wants it starts a keeper, which outlives it."""
     _need_java()
     folder = Path(tempfile.gettempdir(), f"killcord-kafka-{_RUN}")
     folder.mkdir(mode=0o700, exist_ok=True)
