@@ -37,6 +37,8 @@ def explain(error: ValidationError, document: dict[str, Any]) -> tuple[Place, st
         return place, f"{path} is missing"
     if problem["type"] in ("model_type", "dict_type", "dataclass_type"):
         return place, f"{path} takes a mapping of names to values, not {'nothing' if given is None else given!s:.60}"
+    if problem["type"] in ("int_type", "float_type") and isinstance(given, str):
+        return place, f"{path} is the text {given!r:.60}; write a number, without quotes, commas or units"
     if problem["type"] == "literal_error" and (choices := re.findall(r"'([^']+)'", problem["ctx"]["expected"])):
         return place, f"{path} cannot be {given!r:.60}; {suggest(given, choices)}"
     if len(place) == 2 and place[0] == "rules" and isinstance(given, dict):

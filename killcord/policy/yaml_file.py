@@ -62,7 +62,7 @@ class YamlFile:
             root = loader.get_single_node()
             if root is not None:
                 self._index(root, ())
-            self.data: Any = root and loader.construct_document(root)  # type: ignore[no-untyped-call]
+            self.data: Any = root and loader.construct_document(root)
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             said = f"{error.context} {error.problem}"
@@ -100,7 +100,7 @@ class YamlFile:
                 problem = "a policy has no YAML tags; put a value that starts with ! in quotes"
             else:
                 continue
-            raise PolicyError(f"{self.name}:{event.start_mark.line + 1}: {problem}")
+            raise PolicyError(f"{self.name}:{event.start_mark.line + 1 if event.start_mark else 1}: {problem}")
 
     def _index(self, node: yaml.Node, place: Place) -> None:
         """An alias is visited each time it is used, so that the bounds hold for the expanded document."""

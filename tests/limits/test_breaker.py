@@ -31,7 +31,8 @@ def test_the_cool_down_is_waited_out_and_doubles_up_to_its_cap():
     for _ in range(2000):
         waits.append(breaker.until - now)
         assert not breaker.send(Signal.COOLED_DOWN, breaker.until - 0.001, SETTINGS)
-        assert breaker.send(Signal.COOLED_DOWN, now := breaker.until, SETTINGS)
+        now = breaker.until
+        assert breaker.send(Signal.COOLED_DOWN, now, SETTINGS)
         breaker.send(Signal.PROBE_FAILED, now, SETTINGS)
     assert waits == [60, 120, 240] + [300] * 1997
 

@@ -111,6 +111,7 @@ def test_a_policy_that_is_not_there(name, message):
         ("\nextends: defualt", 2, "did you mean default?"),
         ("extends:", 1, "extends takes a preset's name or a file"),
         ("mode: shadwo", 1, "did you mean shadow?"),
+        ("sessions:\n  max: 1,200", 2, "write a number, without quotes, commas or units"),
         ("version: 2", 1, "version: Input should be 1"),
         ("breaker:\n  probes: 1\n  cooldown: 5s", 3, "unknown key breaker.cooldown; did you mean cool_down?"),
         ("escalation:\n  trip: 1", 2, "did you mean trips?"),
