@@ -32,7 +32,8 @@ spec:
         - matchLabels: {io.kubernetes.pod.namespace: killcord}
       toPorts:
         - ports:
-            - {port: "7410", endPort: 7411, protocol: TCP}
+            - {port: "7410", protocol: TCP}
+            - {port: "7419", protocol: TCP}
 
   egressDeny:
     - toEntities: [all]
@@ -42,7 +43,8 @@ spec:
             - {port: "54", endPort: 79, protocol: TCP}
             - {port: "81", endPort: 442, protocol: TCP}
             - {port: "444", endPort: 7409, protocol: TCP}
-            - {port: "7412", endPort: 65535, protocol: TCP}
+            - {port: "7411", endPort: 7418, protocol: TCP}
+            - {port: "7420", endPort: 65535, protocol: TCP}
             - {port: "1", endPort: 52, protocol: UDP}
             - {port: "54", endPort: 65535, protocol: UDP}
             - {port: "1", endPort: 65535, protocol: SCTP}
@@ -57,7 +59,8 @@ spec:
         - ports:
             - {port: "53", protocol: UDP}
             - {port: "53", protocol: TCP}
-            - {port: "7410", endPort: 7411, protocol: TCP}
+            - {port: "7410", protocol: TCP}
+            - {port: "7419", protocol: TCP}
     - toEndpoints:
         - matchExpressions:
             - {key: io.kubernetes.pod.namespace, operator: NotIn, values: [kube-system]}
@@ -72,7 +75,8 @@ spec:
             - {key: io.kubernetes.pod.namespace, operator: NotIn, values: [killcord]}
       toPorts:
         - ports:
-            - {port: "7410", endPort: 7411, protocol: TCP}
+            - {port: "7410", protocol: TCP}
+            - {port: "7419", protocol: TCP}
 
   # Data could also leave in the answer to a connection made to the pod. Its own node may still probe it.
   ingressDeny:

@@ -15,7 +15,7 @@ from killcord.connect import chosen_url
 def honeypot(
     evidence: Annotated[Path, typer.Option(help="The file to append to, or - for stdout.")] = Path("evidence.jsonl"),
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=1, max=65_535, help="For both TCP and UDP.")] = 7411,
+    port: Annotated[int, typer.Option(min=1, max=65_535, help="For both TCP and UDP.")] = 7419,
     max_megabytes: Annotated[int, typer.Option(min=1, help="The size at which the file takes no more.")] = 1000,
     url: Url = None,
 ) -> None:

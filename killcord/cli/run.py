@@ -40,7 +40,7 @@ def run(
 
       killcord run --agent billing -- python agent.py
 
-      sudo -E killcord run --agent billing --user billing --honeypot 127.0.0.1:7411 -- ./agent
+      sudo -E killcord run --agent billing --user billing --honeypot 127.0.0.1:7419 -- ./agent
     """
     if sys.platform != "linux":
         raise KillcordError("only Linux lets `killcord run` find a process that has detached; run it in a container")

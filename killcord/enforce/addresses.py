@@ -18,8 +18,8 @@ class Endpoint(NamedTuple):
 
 def split_address(text: str, default_port: int) -> tuple[str, int]:
     """
-    >>> split_address("honeypot:7411", 80), split_address("honeypot", 80)
-    (('honeypot', 7411), ('honeypot', 80))
+    >>> split_address("honeypot:7419", 80), split_address("honeypot", 80)
+    (('honeypot', 7419), ('honeypot', 80))
     """
     try:
         parts = urlsplit(f"//{text}")

@@ -15,7 +15,7 @@ from killcord.enforce.dns import Question
 from killcord.enforce.evidence import Evidence
 from killcord.errors import KillcordError
 
-DEFAULT_PORT: Final = 7411
+DEFAULT_PORT: Final = 7419
 PROBE_HEADER: Final = "Killcord-Probe"
 EVERY_NAME: Final = IPv4Address("192.0.2.1")
 """From a range kept for documentation (RFC 5737), so it leads nowhere if an agent remembers it after its release."""
