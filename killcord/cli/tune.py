@@ -1,0 +1,122 @@
+"""`killcord tune`."""
+
+from math import inf
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from killcord.cli.options import POLICY_FILE, PolicyName, moment
+from killcord.cli.sources import Agent, Files, Format, Since, SourceUrl, Until, open_events
+from killcord.cli.terminal import complain, say
+from killcord.errors import KillcordError
+
+if TYPE_CHECKING:
+    from killcord.lab.tuning import Exclusion
+
+FalseAlarms = Annotated[str, typer.Option("--false-alarms", help="How many you can put up with: 1/day, 2/12h.")]
+Fleet = Annotated[bool, typer.Option("--fleet", help="The budget is for all agents together, not for each.")]
+Output = Annotated[
+    Path | None, typer.Option("--output", "-o", help="The policy to write. Without it: standard output.")
+]
+Force = Annotated[bool, typer.Option("--force", help="Replace an output file that tune did not write.")]
+Groups = Annotated[
+    list[str] | None,
+    typer.Option("--group", metavar="NAME=GLOB", help="Agents that share a baseline. Others are grouped by behaviour."),
+]
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option("--exclude", metavar="GLOB[@FROM..TO]", help="A known incident: agents, and optionally when."),
+]
+Headroom = Annotated[float, typer.Option("--headroom", help="A suggested limit is this many times the peak.")]
+
+
+def tune(
+    files: Files = None,
+    false_alarms: FalseAlarms = "1/week",
+    fleet: Fleet = False,
+    output: Output = None,
+    force: Force = False,
+    policy: PolicyName = None,
+    group: Groups = None,
+    exclude: Exclude = None,
+    headroom: Headroom = 2.0,
+    format: Format = None,
+    agent: Agent = None,
+    url: SourceUrl = None,
+    since: Since = None,
+    until: Until = None,
+) -> None:
+    """Learn baselines, thresholds and limits from normal traffic, for a budget of false alarms.
+
+    The policy that it writes extends yours, and loosens none of its hard limits.
+
+    \b
+    Examples:
+      killcord tune calls.jsonl --false-alarms 1/week --output tuned.yaml
+      killcord tune runs/ --policy coding --false-alarms 2/day --fleet -o tuned.yaml
+      killcord tune calls.csv --group "bots=bot-*" --exclude "billing@2026-03-04..2026-03-05"
+      killcord tune --url http://127.0.0.1:7410 --since 14d -o tuned.yaml
+    """
+    from killcord.lab import tuning
+
+    base = policy or (POLICY_FILE if POLICY_FILE.exists() else "default")
+    if output:
+        _check_output(output, Path(base), force=force)
+    groups, exclusions = _groups(group or []), [_exclusion(text) for text in exclude or []]
+    with open_events(files, format=format, agent=agent, url=url, since=since, until=until) as events:
+        result = tuning.tune(
+            events, false_alarms, fleet=fleet, policy=base, groups=groups, exclude=exclusions, headroom=headroom
+        )
+
+    if output is None:
+        print(result.text(Path()), end="")
+    else:
+        result.write(output)
+        for line in result.summary():
+            say(line)
+        for heading, *lines in map(result.describe, result.groups):
+            for line in ["", heading, *(f"  {line}" for line in lines)]:
+                say(line)
+        say()
+        say(f"Wrote {output}. See what it would do with: killcord replay TRACE --policy {output} --shadow")
+    for warning in result.warnings():
+        complain(f"warning: {warning}")
+
+
+def _check_output(output: Path, base: Path, *, force: bool) -> None:
+    """Before the traffic is read, which can take minutes."""
+    from killcord.lab.tuning.writing import HEADER
+
+    if not output.parent.is_dir():
+        raise KillcordError(f"there is no folder {output.parent} to write {output.name} in")
+    if not output.exists():
+        return
+    if base.is_file() and output.samefile(base):
+        raise KillcordError(f"the tuned policy extends {base}, so it cannot replace it; choose another --output")
+    with output.open("rb") as file:
+        if not force and (start := file.read(len(HEADER))) and start != HEADER.encode():
+            raise KillcordError(f"{output} exists, and tune did not write it; choose another --output, or add --force")
+
+
+def _groups(texts: list[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for text in texts:
+        name, _, glob = text.partition("=")
+        if not glob:
+            raise KillcordError(f'--group takes a name and a glob, such as "bots=bot-*", not {text!r}')
+        groups.setdefault(name, []).append(glob)
+    return groups
+
+
+def _exclusion(text: str) -> "Exclusion":
+    from killcord.lab.tuning import Exclusion
+
+    agents, at, times = text.rpartition("@")
+    if not at or ".." not in times:
+        return Exclusion(text)
+    since, until = times.split("..", 1)
+    exclusion = Exclusion(agents or "*", moment(since) if since else -inf, moment(until) if until else inf)
+    if exclusion.since >= exclusion.until:
+        raise KillcordError(f"--exclude {text} ends before it begins; write the earlier time first")
+    return exclusion

@@ -1,0 +1,1 @@
+"""Tune a policy, attack it, and see why it fired."""

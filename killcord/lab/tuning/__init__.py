@@ -1,0 +1,6 @@
+"""From normal traffic and a budget of false alarms to a policy."""
+
+from killcord.lab.tuning.runaways import Exclusion
+from killcord.lab.tuning.tuner import Tuning, tune
+
+__all__ = ["Exclusion", "Tuning", "tune"]

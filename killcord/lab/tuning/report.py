@@ -1,0 +1,139 @@
+"""What tuning found, in numbers and in words. The terminal and the policy's comments say the same."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import isinf
+from typing import Final
+
+from killcord.detectors.rate import HOURS_IN_WEEK, format_rate
+from killcord.lab.tuning.baseline import SHAPES
+from killcord.lab.tuning.budget import DAY, WEEK, AlarmRate, Budget
+from killcord.lab.tuning.fitting import FITTED_SHARE, TunedGroup
+from killcord.lab.tuning.grouping import DEFAULT
+from killcord.lab.tuning.limits import Suggestion
+from killcord.lab.tuning.runaways import Runaway
+from killcord.lab.tuning.traffic import Calls
+from killcord.policy import Policy
+from killcord.records.times import format_duration, format_time
+
+_CONFIRMING_ALARMS: Final = 10  # leaves three for the check, the fewest with which none at all would be a surprise
+_MOST_LISTED: Final = 10
+_REASONS: Final = {"excluded": "as asked", "loop": "a loop", "flood": "far above its usual rate"}
+
+
+@dataclass
+class Report:
+    budget: Budget
+    unit: float
+    """The agent-seconds in one period of the budget."""
+    base: Policy
+    agents: list[Calls]
+    groups: list[TunedGroup]
+    runaways: list[Runaway]
+    untimed: int
+    idle_exclusions: list[str]
+
+    @property
+    def checked(self) -> AlarmRate | None:
+        """False alarms on traffic that was not fitted, to compare with `budget.alarms`."""
+        return self._rate(self.groups)
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether every group had enough traffic to show if it keeps the budget."""
+        return not any(map(self._lacks_data, self.groups))
+
+    def summary(self) -> Iterator[str]:
+        calls, days = sum(len(it.times) for it in self.agents), sum(it.exposure for it in self.agents) / DAY
+        yield f"Learnt from {calls:,} calls of {_agents(len(self.agents))}, over {days:,.1f} agent-days."
+        yield f"Budget of false alarms: {self.budget}."
+        if rate := self.checked:
+            share = f"{FITTED_SHARE:.0%}"
+            yield f"Fitted to the first {share} of the calls and checked on the rest: {self._rate_text(rate)}."
+        for runaway in self.runaways[:_MOST_LISTED]:
+            when = f"{format_time(runaway.start // 1)} to {format_time(runaway.end // 1)}"
+            yield f"Left out {runaway.calls:,} calls of {runaway.agent}, {when}: {_REASONS[runaway.reason]}."
+        if (more := len(self.runaways) - _MOST_LISTED) > 0:
+            yield f"Left out {more:,} more runaways."
+
+    def describe(self, tuned: TunedGroup) -> Iterator[str]:
+        """A heading, and then the group's figures."""
+        group, rule = tuned.group, tuned.rules[0]
+        names = ", ".join(calls.agent for calls in group.members[:3]) + ", ..." * (len(group.members) > 3)
+        who = f"{_agents(len(group.members))} ({names})" if names else "no agent so far"
+        yield f"{_title(tuned)}: {who}" + ", and any new one" * (group.name == DEFAULT)
+        if not (tuned.delays and rule.baseline):
+            yield f"Not tuned, with {tuned.calls} calls to learn from. Its rules are as they were."
+            return
+        low, high = format_rate(min(rule.baseline)), format_rate(max(rule.baseline))
+        rhythm = f", in a {SHAPES[len(rule.baseline)]} rhythm" * (len(rule.baseline) > 1)
+        yield f"Baseline: {low if low == high else f'{low} to {high}'} calls a minute while active{rhythm}."
+        yield "Thresholds: " + ", ".join(f"{rule.name} {rule.threshold:g}" for rule in tuned.rules) + "."
+        if len(self.groups) > 1 and not self.budget.fleet and (rate := self._rate([tuned])):
+            yield f"False alarms in the check: {self._rate_text(rate)}."
+        burst, step, ramp = ("not in time" if isinf(it) else f"in {format_duration(it)}" for it in tuned.delays)
+        yield f"Notices ten times the rate {burst}, twice the rate {step}, and a rise of 25% an hour {ramp}."
+        yield from map(_limit_text, tuned.limits)
+
+    def warnings(self) -> Iterator[str]:
+        for tuned in self.groups:
+            yield from (f"{_title(tuned)}: {warning}" for warning in self._group_warnings(tuned))
+        if (rate := self.checked) and rate.interval[0] > self.budget.alarms:
+            yield "The check found more false alarms than the budget allows. The traffic changed, or holds an incident."
+        if self.untimed:
+            yield f"Left out {self.untimed:,} calls that have no time."
+        for glob in self.idle_exclusions:
+            yield f"The exclusion {glob} matched no call."
+
+    def _group_warnings(self, tuned: TunedGroup) -> Iterator[str]:
+        if self._lacks_data(tuned):
+            have, need = _exposure(tuned) / DAY, _CONFIRMING_ALARMS * self.unit / self.budget.alarms / DAY
+            yield (
+                f"too little data to confirm this budget, which takes {need:,.1f} agent-days; there are {have:,.1f}. "
+                "The thresholds are extrapolated."
+            )
+        rates, members = tuned.rules[0].baseline, tuned.group.members
+        if tuned.delays and rates and len(rates) < HOURS_IN_WEEK:
+            span = max(calls.times[-1] for calls in members) - min(calls.times[0] for calls in members)
+            if span < 2 * WEEK - DAY:
+                yield f"the traffic spans {format_duration(span)}, and it takes two weeks to learn a weekly rhythm."
+        for limit in tuned.limits:
+            if limit.is_exceeded:
+                yield (
+                    f"this traffic trips the limit {limit.existing}, which tune does not loosen. "
+                    f"If it is healthy, raise that limit's max to {limit.max} yourself."
+                )
+
+    def _lacks_data(self, tuned: TunedGroup) -> bool:
+        expected = self.budget.alarms * _exposure(tuned) / self.unit
+        return bool(tuned.calls) and (tuned.check is None or expected < _CONFIRMING_ALARMS)
+
+    def _rate(self, groups: Sequence[TunedGroup]) -> AlarmRate | None:
+        checks = [tuned.check for tuned in groups if tuned.check]
+        exposures = {agent: seconds for check in checks for agent, seconds in check.exposures.items()}
+        periods = sum(exposures.values()) / self.unit
+        return AlarmRate(sum(len(check.alarms) for check in checks), periods) if periods else None
+
+    def _rate_text(self, rate: AlarmRate) -> str:
+        middle, low, high = (f"{it:.2g}" if it < 10 else f"{it:,.0f}" for it in (rate.rate, *rate.interval))
+        return f"{middle} per {self.budget.period_name} (95% interval {low} to {high}; {rate.alarms:,} in all)"
+
+
+def _limit_text(limit: Suggestion) -> str:
+    text = f"Peak: {limit.peak:,} calls in {format_duration(limit.per)}. Suggested limit: {limit.max:,}"
+    if limit.existing is None or limit.tightens:
+        return text + (", added in shadow." if limit.tightens else ", which needs a shorter window.")
+    return f"{text}; {limit.existing} stays at {limit.existing_max:,}."
+
+
+def _title(tuned: TunedGroup) -> str:
+    tools = tuned.rules[0].tools
+    return f"Group {tuned.group.name}" + f", calls to {', '.join(tools)}" * (tools != ("*",))
+
+
+def _exposure(tuned: TunedGroup) -> float:
+    return sum(calls.exposure for calls in tuned.group.members)
+
+
+def _agents(number: int) -> str:
+    return f"{number:,} agent{'s' * (number != 1)}"
