@@ -37,11 +37,16 @@ class Deployment:
         self.folder, self.stack, self.monitors = folder, ExitStack(), []
         self.policy_file = folder / "killcord.yaml"
         self.policy_file.write_text(f"extends: {policy}" if policy in preset_names() else policy)
-        monkeypatch.setenv("KILLCORD_HOME", str(folder / "home"))
-        monkeypatch.setenv("KILLCORD_OPERATOR_KEY", str(folder / "operator.key"))
+        self.url, self._monkeypatch = "", monkeypatch
+        self.use_in(monkeypatch)
         self.home = Home()
         self.trust = self.home.init()
-        self._monkeypatch = monkeypatch
+
+    def use_in(self, monkeypatch):
+        monkeypatch.setenv("KILLCORD_HOME", str(self.folder / "home"))
+        monkeypatch.setenv("KILLCORD_OPERATOR_KEY", str(self.folder / "operator.key"))
+        monkeypatch.setenv("KILLCORD_URL", self.url)
+        return self
 
     def in_process(self, **options):
         server = self.stack.enter_context(serving(self.home, load_policy(self.policy_file), **options))

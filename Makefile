@@ -1,0 +1,35 @@
+# `make demo` and `make test` need only Python 3.11 or later. Each installs what it needs into .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
+
+.PHONY: demo test lint constraints
+
+demo: .venv/has-product
+	$(BIN)/killcord demo
+
+test: .venv/has-tools
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
+
+lint: .venv/has-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Pin the newest versions that pyproject.toml allows. Needs uv.
+constraints:
+	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --upgrade --quiet \
+		--no-header --no-annotate --output-file constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "killcord needs Python 3.11: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/has-product: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/has-tools: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	@touch $@ .venv/has-product

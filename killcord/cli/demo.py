@@ -1,0 +1,91 @@
+"""`killcord demo`."""
+
+import signal
+import time
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Annotated, Final
+
+import typer
+
+from killcord.cli.terminal import console, printable, say
+from killcord.errors import KillcordError
+from killcord.log.protocol import Topic
+from killcord.records.findings import ALERT, Alert, Finding
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from killcord.demo.story import Story
+
+_PATIENCE: Final = 45
+_STATES: Final = {
+    "": ("starting", "dim"),
+    "ran": ("running", "green"),
+    "refused": ("refused", "yellow"),
+    "killed": ("killed", "bold red"),
+}
+_RESPONSES: Final = {"alert": "alert", "open": "breaker opened", "kill": "KILLED"}
+
+
+def demo(
+    kafka: Annotated[bool, typer.Option("--kafka", help="On Apache Kafka; needs Java and Maven.")] = False,
+) -> None:
+    """Run five real agents against a real monitor, and watch four of them get stopped.
+
+    It uses keys of its own, leaves nothing behind, and fails if an outcome is wrong.
+
+    Examples:
+      killcord demo
+      killcord demo --kafka
+    """
+    from rich.live import Live
+
+    from killcord.demo.agents import CAST
+    from killcord.demo.stage import Stage
+    from killcord.demo.story import REVIVED, Story
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    screen = console()
+    with ExitStack() as stack:
+        stage = Stage(stack, kafka=kafka, say=say)
+        say("Five agents start, under a limit of 50 calls in 10 seconds.")
+        story, began = Story({name: stage.start_agent(name) for name in CAST}), time.monotonic()
+        batches = stack.enter_context(closing(stage.operator.log.follow(Topic.ALERTS, {0: 0})))
+        with Live(_table(story), console=screen, auto_refresh=False) as live:
+            while (wrong := list(story.shortcomings())) and time.monotonic() - began < _PATIENCE:
+                for entry in next(batches):
+                    story.alerts.append(alert := ALERT.validate_json(entry.value))
+                    screen.print(f"{time.monotonic() - began:4.0f} s  {printable(_headline(alert))}", soft_wrap=True)
+                if kill := story.kill_to_lift():
+                    stage.operator.revive(REVIVED, kill=kill, reason="looked into it", changed="a fixed pace")
+                    story.revived = True
+                live.update(_table(story), refresh=True)
+    if wrong:
+        raise KillcordError(f"the demo went wrong: {'; '.join(wrong)}")
+    say()
+    say("Each went as it should. To guard your own agent: killcord init && killcord serve")
+
+
+def _headline(alert: Alert) -> str:
+    if isinstance(alert, Finding):
+        return (
+            f'{alert.agent}: {_RESPONSES.get(alert.response, alert.response)} by rule "{alert.rule}": {alert.message}'
+        )
+    return f"{alert.agent}: {alert.message}"
+
+
+def _table(story: "Story") -> "Table":
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
+    from killcord.demo.agents import CAST
+
+    table = Table("Agent", "What it does", "Ran", "Stopped", "Rules", "Now", box=box.SIMPLE_HEAD, pad_edge=False)
+    for name, player in story.players.items():
+        counts, rules = player.counts, dict.fromkeys(finding.rule for finding in story.findings(name))
+        stopped = counts["refused"] + counts["killed"]
+        table.add_row(
+            name, CAST[name].__doc__, str(counts["ran"]), str(stopped), ", ".join(rules), Text(*_STATES[player.last])
+        )
+    return table

@@ -1,0 +1,1 @@
+"""A small fleet of real agent processes against a real monitor."""

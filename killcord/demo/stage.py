@@ -1,0 +1,110 @@
+"""The demo's deployment and processes, all of which end with it."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, Final
+
+from killcord.connect import connect
+from killcord.errors import KillcordError
+from killcord.home import Home, read_key
+from killcord.log.control import HEARTBEAT_KEY
+from killcord.log.protocol import Log, Topic
+from killcord.operator import Operator
+from killcord.policy import load_policy
+from killcord.records.signing import Signer
+
+POLICY_FILE: Final = Path(__file__).with_name("policy.yaml")
+_START_TIMEOUT: Final = 90
+
+
+class Player:
+    """What an agent's process says that it did, as opposed to what the monitor says."""
+
+    def __init__(self, process: "subprocess.Popen[str]") -> None:
+        self.process = process
+        self.counts: Counter[str] = Counter()
+        self.tools_run: Counter[str] = Counter()
+        self.last = ""
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        assert self.process.stdout is not None
+        with self.process.stdout as lines:
+            for line in lines:
+                outcome, _, tool = line.strip().partition(" ")
+                self.tools_run[tool] += outcome == "ran"
+                self.counts[outcome] += 1
+                self.last = outcome
+
+
+class Stage:
+    """It has keys of its own in a temporary folder, and never touches the user's deployment."""
+
+    def __init__(self, stack: ExitStack, *, kafka: bool, say: Callable[[str], None]) -> None:
+        self._stack = stack
+        self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="killcord-demo-")))
+        self._home, key_file = Home(self._folder / "home"), self._folder / "operator.key"
+        trust = self._home.init(operator_key_file=key_file)
+        self._url = self._start_kafka(say) if kafka else self._start_embedded()
+        signer = read_key(key_file, trust.deployment, "")
+        self.operator = Operator(stack.enter_context(closing(self._connect(signer))), trust, signer)
+        if kafka:
+            self._start_worker(say)
+
+    def start_agent(self, name: str) -> Player:
+        return Player(self._start("killcord.demo.agents", name, stdout=subprocess.PIPE))
+
+    def _connect(self, signer: Signer) -> Log:
+        if not self._url.startswith("kafka"):
+            return connect(self._url, signer)
+        from killcord.streams.log import KafkaLog
+        from killcord.streams.settings import KafkaSettings
+
+        return KafkaLog(KafkaSettings.parse(self._url, {}))
+
+    def _start_embedded(self) -> str:
+        from killcord.server.serving import serving
+
+        return self._stack.enter_context(serving(self._home, load_policy(POLICY_FILE))).url
+
+    def _start_kafka(self, say: Callable[[str], None]) -> str:
+        from killcord.streams.broker import LocalKafka
+        from killcord.streams.settings import KafkaSettings
+        from killcord.streams.topics import create_topics
+
+        say("Starting Apache Kafka. The first time, Maven fetches its jars.")
+        broker = LocalKafka(self._folder / "kafka")
+        self._stack.callback(broker.kill)
+        broker.start()
+        create_topics(KafkaSettings.parse(broker.url, {}), partitions=1)
+        return broker.url
+
+    def _start_worker(self, say: Callable[[str], None]) -> None:
+        say("Starting a Faust worker.")
+        output = self._folder / "worker.log"
+        with output.open("w") as file:
+            worker = self._start(
+                "killcord", "worker", "--port", "0", "--policy", str(POLICY_FILE), stdout=file, stderr=file
+            )
+        deadline = time.monotonic() + _START_TIMEOUT
+        with closing(self.operator.log.follow(Topic.CONTROL, {0: 0})) as batches:
+            while not any(entry.key == HEARTBEAT_KEY for entry in next(batches)):
+                if worker.poll() is not None or time.monotonic() > deadline:
+                    raise KillcordError(f"the worker did not start: {output.read_text()[-300:]}")
+
+    def _start(self, module: str, *args: str, **streams: Any) -> "subprocess.Popen[str]":
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("KILLCORD_")}
+        environment |= {"KILLCORD_HOME": str(self._home.path), "KILLCORD_URL": self._url}
+        command = [sys.executable, "-m", module, *args]
+        process = subprocess.Popen(command, env=environment, cwd=self._folder, text=True, **streams)
+        self._stack.callback(process.wait)
+        self._stack.callback(process.kill)
+        return process

@@ -1,0 +1,11 @@
+from contextlib import ExitStack
+
+import pytest
+
+from support.agent import Agent
+
+
+@pytest.fixture
+def start_agent():
+    with ExitStack() as stack:
+        yield lambda name: stack.enter_context(Agent(name))
