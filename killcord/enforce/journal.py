@@ -1,13 +1,17 @@
 """The control topic as one enforcer sees it: the kills in force, and what it has itself done about them."""
 
+import logging
 from collections.abc import Iterable
+from typing import Final
 
 from killcord.log.control import ControlState
 from killcord.log.partitions import partition_of
-from killcord.log.protocol import Entry, Log, Topic
+from killcord.log.protocol import Entry, Log, LogUnavailable, Topic
 from killcord.operator import Overview
 from killcord.records.control import ControlRecord, Enforcement, Kill
 from killcord.records.signing import Envelope, Trust
+
+_log: Final = logging.getLogger("killcord")
 
 
 class Journal:
@@ -20,8 +24,11 @@ class Journal:
         self._seen: set[str] = set()
         self._overview = Overview(trust, log.partitions())
         self._overview.controls = {partition: _Noting(trust, self) for partition in self._overview.controls}
-        for topic in (Topic.CONTROL, Topic.STATUS):
-            self._overview.update(topic, log.read(topic))
+        self.read(log.read(Topic.CONTROL))
+        try:
+            self._overview.update(Topic.STATUS, log.read(Topic.STATUS))
+        except LogUnavailable as error:
+            _log.warning("A kill that was erased from the control topic would be missed: %s", error)
 
     @property
     def position(self) -> dict[int, int]:

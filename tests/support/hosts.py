@@ -116,6 +116,9 @@ class Hosts(ExitStack):
             def server_bind(self):  # without the look-up of its own name
                 self.socket.bind(self.server_address)
 
+            def handle_error(self, *_):  # a quarantine resets its connections
+                pass
+
         server = self.enter_context(linux.in_namespace(namespace, lambda: Server((address, port), Handler)))
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         self.callback(server.shutdown)
