@@ -23,7 +23,7 @@ _option: Final = partial(typer.Option, rich_help_panel="Source")
 
 Files = Annotated[
     list[Path] | None,
-    typer.Argument(metavar="[FILE]...", help="Trace files, plain or gzip; folders of them; or - for standard input."),
+    typer.Argument(metavar="FILE", help="Trace files, plain or gzip; folders of them; or - for standard input."),
 ]
 Format = Annotated[str | None, _option("--format", help=f"{', '.join(FORMATS)}. Without it, it is recognised.")]
 Agent = Annotated[str | None, _option("--agent", help="The agent's name, for traces that have no agent field.")]

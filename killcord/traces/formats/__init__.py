@@ -54,7 +54,7 @@ def open_trace(source: Source, format: str | None) -> tuple[str | None, Iterator
             return "csv", table.read(header, source)
         if format or source.label.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
             raise Unrecognised("no header has a column named tool; the first row should be like: agent,ts,tool,args")
-        raise Unrecognised
+        raise Unrecognised(f"it begins with {first.strip()[:20].decode(errors='replace')!r}, which is {_NO_FORMAT}")
 
     first_line, values = source.line, source.json_values(first)
     head = next((value for value in values if value), None)

@@ -44,6 +44,8 @@ def find_header(line: bytes, source: Source) -> Header | None:
             cells = source.text_of(line).split(delimiter, 1000)
             names = [re.sub(r"[ -]", "_", cell.strip().strip('"').strip().lower()[:100]) for cell in cells]
             if any(_FIELDS.get(name) == "tool" for name in names):
+                if b"\r" in line.strip():
+                    raise BadEvent("its lines end in a bare carriage return; save it again as CSV UTF-8")
                 return Header(delimiter, names)
         line = source.next_filled_line()
     return None
@@ -83,6 +85,8 @@ def _event_of(row: dict[str, str], source: Source) -> Event:
     for field, cell in row.items():
         if not cell or (field not in _VERBATIM and cell.strip().lower() in _NO_VALUE):
             del fields[field]
+    if "tool" not in fields and "type" not in fields:
+        raise BadEvent("the row has no tool; remove any rows of totals, units or notes")
     fields["agent"] = fields.get("agent") or source.agent or (None if "agent" in row else source.name)
     if fields["agent"] is None:
         raise BadEvent("the row has no agent; fill it in, or name one with --agent")
