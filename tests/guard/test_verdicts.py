@@ -1,0 +1,99 @@
+"""Calls that wait for the monitor or for a person."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from killcord import Killed, Refused
+from killcord.operator import Overview
+from killcord.records.control import Approval, Enforcement
+from killcord.testing import Sandbox
+from support.waiting import until
+
+HOLD = "rules: {refunds: {kind: deny, tools: [refund], then: hold}}"
+
+
+def held(sandbox):
+    return until(lambda: Overview.load(sandbox.log, sandbox.trust).view("a").holds)[0]
+
+
+def answer(sandbox, hold, approved=True):
+    operator = sandbox.operator
+    operator.send_and_wait(operator.order(Approval, agent="a", hold=hold.id, digest=hold.digest, approved=approved))
+
+
+def test_a_held_call_waits_and_runs_once_it_is_approved():
+    with Sandbox(HOLD) as sandbox, ThreadPoolExecutor() as threads:
+        waiting = threads.submit(sandbox.guard("a").call("refund", {"amount": 5}).begin)
+        hold = held(sandbox)
+        assert not waiting.done()
+        answer(sandbox, hold)
+        assert waiting.result().approval_expires == hold.expires
+
+
+@pytest.mark.parametrize(("act", "error"), [("deny", Refused), ("kill", Killed)])
+def test_a_denial_or_a_kill_ends_the_wait(act, error):
+    with Sandbox(HOLD) as sandbox, ThreadPoolExecutor() as threads:
+        waiting = threads.submit(asyncio.run, sandbox.guard("a").call("refund").abegin())
+        hold = held(sandbox)
+        sandbox.kill("a") if act == "kill" else answer(sandbox, hold, approved=False)
+        assert type(waiting.exception()) is error
+
+
+def test_an_approval_is_for_those_arguments_once():
+    with Sandbox(HOLD) as sandbox:
+        guard = sandbox.guard("a", hold_wait=0)
+
+        def refund(amount):
+            try:
+                guard.call("refund", {"amount": amount}).begin().end()
+            except Refused as refusal:
+                return refusal.response
+            return "ran"
+
+        assert refund(5) == "hold"
+        answer(sandbox, held(sandbox))
+        assert [refund(500), refund(5), refund(5)] == ["hold", "ran", "hold"]
+
+
+def test_an_unanswered_hold_expires():
+    with Sandbox(HOLD + "\nhold_timeout: 0.2s") as sandbox, pytest.raises(Refused, match="approval"):
+        sandbox.guard("a").call("refund").begin()
+
+
+def test_no_answer_means_no_even_when_failing_open():
+    with Sandbox("confirm: [pay]\nconfirm_timeout: 0.2s") as sandbox:
+        guard = sandbox.guard("a", fail_open=True)
+        assert until(lambda: guard.in_touch)
+        sandbox._monitor.stop()
+        guard.call("read").begin().end()
+        with pytest.raises(Refused, match="none came"):
+            guard.call("pay").begin()
+
+
+def test_a_waiting_call_does_not_block_the_event_loop_and_can_be_cancelled():
+    async def main(sandbox):
+        guard = sandbox.guard("a")
+        waiting = asyncio.create_task(guard.call("refund").abegin())
+        await asyncio.to_thread(held, sandbox)
+        async with guard.call("read"):
+            waiting.cancel()
+        await asyncio.wait([waiting])
+        return waiting.cancelled(), guard._runtime.keeper.in_flight
+
+    with Sandbox(HOLD) as sandbox:
+        assert asyncio.run(main(sandbox)) == (True, {})
+
+
+def test_a_quarantine_is_a_kill_until_its_redirect_is_confirmed():
+    with Sandbox() as sandbox:
+        guard, operator = sandbox.guard("a"), sandbox.operator
+        kill = operator.kill("a", reason="watch it", level="quarantine")
+        sandbox.settle()
+        with pytest.raises(Killed):
+            guard.check()
+        operator.send_and_wait(operator.order(Enforcement, agent="a", kill=kill.id, action="redirected"))
+        sandbox.settle()
+        guard.call("fetch").begin().end()
+        assert guard.kills == [kill]
