@@ -4,7 +4,7 @@ import json
 from typing import Any, Final, Literal
 
 from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
+from pydantic_core import to_json
 
 from killcord.actions.states import State
 from killcord.errors import KillcordError
@@ -87,6 +87,6 @@ def as_stored(value: Any, what: str) -> Any:
 def result_as_stored(result: Any) -> Any:
     """The effect has happened by now, so a result that does not fit is described, not refused."""
     try:
-        return as_stored(to_jsonable_python(result, fallback=repr, inf_nan_mode="strings"), "the result")
+        return as_stored(json.loads(to_json(result, fallback=repr, inf_nan_mode="strings")), "the result")
     except (KillcordError, ValueError) as error:
         return f"(not kept: {error})"
