@@ -19,9 +19,9 @@ def reset(
 ) -> None:
     """Close a breaker without waiting for its cool-down.
 
-    killcord reset billing --reason "the search service is back"
-
-    killcord reset billing --breaker b-41d07c2e9a6f3b58 --reason "a false alarm"
+    Examples:
+      killcord reset billing --reason "the search service is back"
+      killcord reset billing --breaker b-41d07c2e9a6f3b58 --reason "a false alarm"
     """
     from killcord.operator import Operator, adjustments
 
@@ -40,9 +40,9 @@ def rebase(
 ) -> None:
     """Move an agent's baseline, when its workload has changed for good.
 
-    killcord rebase billing --reason "it now serves Europe too"
-
-    killcord rebase billing --rule drift --per-minute 12 --reason "as measured in staging"
+    Examples:
+      killcord rebase billing --reason "it now serves Europe too"
+      killcord rebase billing --rule drift --per-minute 12 --reason "as measured in staging"
     """
     from killcord.operator import Operator, adjustments
 

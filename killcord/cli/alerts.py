@@ -32,20 +32,19 @@ def alerts(
 ) -> None:
     """Show findings, and what has been resolved.
 
-    killcord alerts --since 1h
-
-    killcord alerts --follow --agent 'billing-*' --severity critical
-
-    killcord alerts --follow --json --group archive >> alerts.jsonl
+    Examples:
+      killcord alerts --since 1h
+      killcord alerts --follow --agent 'billing-*' --severity critical
+      killcord alerts --follow --json --group archive >> alerts.jsonl
     """
     from killcord.alerts import Filter, Subscription, severity_of
     from killcord.alerts.wording import headline
-    from killcord.operator import connect_to_read
+    from killcord.cli.reach import reach_log
 
     only = Filter.of(agents=agent, rules=rule, responses=response, severity=severity, session=session)
     start, shown = None if since is None else moment(since), False
     logging.basicConfig(format="killcord: %(message)s")
-    with closing(connect_to_read(url)) as log, suppress(KeyboardInterrupt):
+    with closing(reach_log(url)) as log, suppress(KeyboardInterrupt):
         for alert in Subscription(log, only, since=start, group=group, follow=follow):
             shown = True
             if as_json:

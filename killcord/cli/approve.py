@@ -28,9 +28,9 @@ def approve(
 ) -> None:
     """Show a held call, and let it through: with those arguments, once.
 
-    killcord approve
-
-    killcord approve h-9c1f0b7a52e4d683 --reason "checked against the invoice"
+    Examples:
+      killcord approve
+      killcord approve h-9c1f0b7a52e4d683 --reason "checked against the invoice"
     """
     from killcord.operator import Operator, approvals
 
@@ -61,7 +61,8 @@ def deny(
 ) -> None:
     """Refuse a held call, or take back an approval that has not been used.
 
-    killcord deny h-9c1f0b7a52e4d683 --reason "that is not our supplier"
+    Example:
+      killcord deny h-9c1f0b7a52e4d683 --reason "that is not our supplier"
     """
     from killcord.operator import Operator, approvals
 

@@ -30,22 +30,21 @@ def audit(
 ) -> None:
     """Search the signed record of every kill, revive, approval and change.
 
-    killcord audit --agent billing --since 7d
-
-    killcord audit --act revive --by ann --json
-
-    killcord audit verify
+    Examples:
+      killcord audit --agent billing --since 7d
+      killcord audit --act revive --by ann --json
+      killcord audit verify
     """
     if context.invoked_subcommand:
         context.obj = (url, as_json)
         return
     from killcord.audit import search
+    from killcord.cli.reach import reach_log
     from killcord.home import Home
-    from killcord.operator import connect_to_read
 
     start, end = (None if it is None else moment(it) for it in (since, until))
     trust, problems = Home().trust(), list[str]()
-    with closing(connect_to_read(url, Topic.AUDIT)) as log:
+    with closing(reach_log(url, Topic.AUDIT)) as log:
         found = search(
             log,
             trust,
@@ -74,15 +73,16 @@ def audit(
 def verify(context: typer.Context, as_json: AsJson = False, url: Url = None) -> None:
     """Check that no record was changed or removed. The exit status is 1 if one was.
 
-    killcord audit verify
+    Example:
+      killcord audit verify
     """
     from killcord import audit
+    from killcord.cli.reach import reach_log
     from killcord.home import Home
-    from killcord.operator import connect_to_read
 
     trust, (outer_url, outer_json) = Home().trust(), context.obj
     given_here = context.get_parameter_source("url").name == "COMMANDLINE"  # type: ignore[union-attr]
-    with closing(connect_to_read(url if given_here else outer_url, Topic.AUDIT)) as log:
+    with closing(reach_log(url if given_here else outer_url, Topic.AUDIT)) as log:
         result = audit.verify(log, trust)
     if as_json or outer_json:
         say_json(result.model_dump(mode="json"))

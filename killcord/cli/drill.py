@@ -18,9 +18,9 @@ def drill(
 ) -> None:
     """Kill and revive a probe agent through the live system, and report the time. No other agent is touched.
 
-    killcord drill
-
-    killcord drill --timeout 5 --json
+    Examples:
+      killcord drill
+      killcord drill --timeout 5 --json
     """
     from killcord.guard import Guard
     from killcord.home import Home

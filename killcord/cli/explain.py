@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from killcord.cli.alerts import clock, say_json
+from killcord.cli.halt import revive_command
 from killcord.cli.options import AsJson, Url
 from killcord.cli.terminal import say
 from killcord.records.payloads import shorten
@@ -26,16 +27,17 @@ def explain(
 ) -> None:
     """Show why a rule fired: the evidence, the calls that led to it, and what can be done.
 
-    killcord explain k-7f3a
-
-    killcord explain b-41d07c2e9a6f3b58 --calls 100 --json
+    Examples:
+      killcord explain k-7f3a
+      killcord explain b-41d07c2e9a6f3b58 --calls 100 --json
     """
+    from killcord.cli.reach import reach_log
     from killcord.home import Home
     from killcord.log.protocol import Topic
-    from killcord.operator import connect_to_read, explanations
+    from killcord.operator import explanations
 
     trust = Home().trust()
-    with closing(connect_to_read(url, Topic.EVENTS)) as log:
+    with closing(reach_log(url, Topic.EVENTS)) as log:
         explanation = explanations.explain(log, trust, wanted, steps=calls)
     if as_json:
         say_json(explanation.model_dump(mode="json"))
@@ -93,5 +95,5 @@ def _remedy(explanation: "Explanation") -> str | None:
     if finding.response == "hold":
         return f"Answer it with: killcord approve {decision}, or: killcord deny {decision}"
     if finding.response == "open":
-        return f"It closes when a probe succeeds, or with: killcord reset {agent} --breaker {decision} --reason ..."
-    return f"Once the cause is fixed: killcord revive {agent} --kill {decision} --reason ... --changed ..."
+        return f"It closes when a probe succeeds, or with: killcord reset --breaker {decision} --reason ... -- {agent}"
+    return f"Once the cause is fixed: {revive_command(finding.agent, finding.decision)}"

@@ -25,12 +25,14 @@ app: Final = typer.Typer(no_args_is_help=True, help="List, add, rotate and revok
 def list_keys(as_json: AsJson = False, url: Url = None) -> None:
     """Show every key that the deployment trusts or once did.
 
-    killcord keys list
+    Example:
+      killcord keys list
     """
-    from killcord.operator import connect_to_read, keys
+    from killcord.cli.reach import reach_log
+    from killcord.operator import keys
 
     trust = Home().trust()
-    with closing(connect_to_read(url)) as log:
+    with closing(reach_log(url)) as log:
         views = keys.list_keys(log, trust)
     for key in views:
         if as_json:
@@ -47,7 +49,8 @@ def new(
 ) -> None:
     """Make a key, and print its public half for an operator to add. It needs no deployment.
 
-    killcord keys new ~/.config/killcord/ann.key --passphrase
+    Example:
+      killcord keys new ~/.config/killcord/ann.key --passphrase
     """
     signer = Signer.generate("")
     write_key(file, signer, _new_passphrase() if protect else None)
@@ -65,7 +68,8 @@ def add(
 ) -> None:
     """Trust another key.
 
-    killcord keys add ann MCRbz3K0Hq8uJvXe1yPp5nTgWd7LsA2fYk9oUc4iEhQ= --reason "joins the rota"
+    Example:
+      killcord keys add ann MCRbz3K0Hq8uJvXe1yPp5nTgWd7LsA2fYk9oUc4iEhQ= --reason "joins the rota"
     """
     from killcord.operator import Operator, keys
 
@@ -79,9 +83,9 @@ def add(
 def rotate(reason: Reason, role: Role = "operator", url: Url = None) -> None:
     """Replace your own key, or the monitor's or enforcer's, in its file.
 
-    killcord keys rotate --reason "every 90 days"
-
-    killcord keys rotate --role monitor --reason "a worker's disk was lost"
+    Examples:
+      killcord keys rotate --reason "every 90 days"
+      killcord keys rotate --role monitor --reason "a worker's disk was lost"
     """
     from killcord.operator import Operator, keys
 
@@ -108,7 +112,8 @@ def revoke(
 ) -> None:
     """Stop trusting a key, for good. The kills and revives that it has signed stand.
 
-    killcord keys revoke 3b9f6c1d0a7e4852 --reason "the laptop was stolen"
+    Example:
+      killcord keys revoke 3b9f6c1d0a7e4852 --reason "the laptop was stolen"
     """
     from killcord.operator import Operator, keys
 
@@ -127,7 +132,8 @@ def revoke(
 def passphrase(remove: Annotated[bool, typer.Option("--remove", help="Leave it unprotected.")] = False) -> None:
     """Set, change or remove the passphrase of your operator's key.
 
-    killcord keys passphrase
+    Example:
+      killcord keys passphrase
     """
     from killcord.operator import keys
 
@@ -142,9 +148,9 @@ def enroll(
 ) -> None:
     """Issue an agent's credential. The monitor insists on it when the policy says `identity: required`.
 
-    export KILLCORD_CREDENTIAL=$(killcord enroll billing)
-
-    killcord enroll billing --env > billing.env
+    Examples:
+      export KILLCORD_CREDENTIAL=$(killcord enroll billing)
+      killcord enroll billing --env > billing.env
     """
     from killcord.operator import keys
 

@@ -38,11 +38,10 @@ def notify(
 ) -> None:
     """Deliver alerts to webhooks, Slack and Alertmanager, at least once. Each kind may be repeated.
 
-    killcord notify --alertmanager http://127.0.0.1:9093
-
-    KILLCORD_SLACK_URL=https://hooks.slack.com/services/... killcord notify --severity warning
-
-    KILLCORD_WEBHOOK_SECRET=whsec_... killcord notify --webhook https://example.com/killcord
+    Examples:
+      killcord notify --alertmanager http://127.0.0.1:9093
+      KILLCORD_SLACK_URL=https://hooks.slack.com/services/... killcord notify --severity warning
+      KILLCORD_WEBHOOK_SECRET=whsec_... killcord notify --webhook https://example.com/killcord
     """
     from killcord.alerts import Filter
     from killcord.alerts.alertmanager import Alertmanager

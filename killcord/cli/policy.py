@@ -24,7 +24,8 @@ app: Final = typer.Typer(no_args_is_help=True, help="Check a policy, see the one
 def check(file: File = str(POLICY_FILE)) -> None:
     """Look for mistakes in a policy. It needs no monitor and no key.
 
-    killcord policy check killcord.yaml
+    Example:
+      killcord policy check killcord.yaml
     """
     policy = load_policy(file)
     say(f"{file} is valid: mode {policy.mode}, digest {policy.digest}.")
@@ -38,7 +39,8 @@ def check(file: File = str(POLICY_FILE)) -> None:
 def show(as_json: AsJson = False, url: Url = None) -> None:
     """Print the policy in force, with its version and every default filled in.
 
-    killcord policy show
+    Example:
+      killcord policy show
     """
     from killcord.operator.rollout import as_yaml
 
@@ -60,7 +62,8 @@ def show(as_json: AsJson = False, url: Url = None) -> None:
 def diff(file: File = str(POLICY_FILE), url: Url = None) -> None:
     """Show what applying a policy would change.
 
-    killcord policy diff killcord.yaml
+    Example:
+      killcord policy diff killcord.yaml
     """
     from killcord.operator.rollout import Plan
 
@@ -78,9 +81,9 @@ def apply(
 ) -> None:
     """Sign a policy and roll it out to running monitors and guards.
 
-    killcord policy apply --reason "billing needs 80 calls at month's end"
-
-    killcord policy apply production.yaml --replaces 4 --reason "commit 1f9e2c7"
+    Examples:
+      killcord policy apply --reason "billing needs 80 calls at month's end"
+      killcord policy apply production.yaml --replaces 4 --reason "commit 1f9e2c7"
     """
     from killcord.operator import Operator, rollout
 
@@ -100,11 +103,12 @@ def apply(
 
 
 def _deployed(url: str | None) -> "Deployed":
+    from killcord.cli.reach import reach_log
     from killcord.home import Home
-    from killcord.operator import connect_to_read, rollout
+    from killcord.operator import rollout
 
     trust = Home().trust()
-    with closing(connect_to_read(url)) as log:
+    with closing(reach_log(url)) as log:
         return rollout.deployed(log, trust)
 
 

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 from killcord.cli.terminal import complain
 from killcord.connect import chosen_url
 from killcord.home import Home
-from killcord.log.protocol import Log, LogUnavailable
+from killcord.log.protocol import Log, LogUnavailable, Topic
 from killcord.log.sqlite import SqliteLog
 from killcord.operator import Operator, connect_to_read
 
@@ -19,9 +19,9 @@ def reach_operator(url: str | None) -> Operator:
     return operator
 
 
-def reach_log(url: str | None) -> Log:
+def reach_log(url: str | None, topic: Topic = Topic.ALERTS) -> Log:
     try:
-        return connect_to_read(url)
+        return connect_to_read(url, topic)
     except LogUnavailable as error:
         return _database_instead(url, error)
 

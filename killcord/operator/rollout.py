@@ -98,13 +98,14 @@ def apply(operator: Operator, policy: Policy, *, replaces: int, reason: str) -> 
 def as_yaml(document: dict[str, Any]) -> str:
     """A line for each setting and each rule, so that a diff's lines explain themselves."""
 
-    def entry(key: str, value: Any) -> str:
-        flow: str = yaml.dump({key: value}, Dumper=_OneLine, default_flow_style=True, sort_keys=False, width=2**30)
-        return flow.strip()[1:-1]
-
-    lines = [entry(key, value) for key, value in document.items() if key != "rules"]
-    rules = [f"  {entry(name, settings)}" for name, settings in document["rules"].items()]
+    lines = [f"{key}: {_one_line(value)}" for key, value in document.items() if key != "rules"]
+    rules = [f"  {_one_line(name)}: {_one_line(settings)}" for name, settings in document["rules"].items()]
     return "\n".join([*lines, "rules:" if rules else "rules: {}", *rules]) + "\n"
+
+
+def _one_line(value: Any) -> str:
+    listed: str = yaml.dump([value], Dumper=_OneLine, default_flow_style=True, sort_keys=False, width=2**30)
+    return listed.strip()[1:-1]
 
 
 class _OneLine(yaml.SafeDumper):

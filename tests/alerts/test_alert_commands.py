@@ -40,3 +40,17 @@ def test_an_agents_text_stays_text_in_the_terminal(embedded):
     assert ok(d.cli("alerts", "--agent", "search")) == ok(d.cli("alerts", "--since", "2099-01-01")) == ""
     assert "is not a time" in refusal(d.cli("alerts", "--since", "yesterday"))
     assert "nobody to notify" in refusal(d.cli("notify"))
+
+
+def test_a_follower_outlasts_the_monitors_crash_and_sees_each_alert_once(prepare):
+    d = prepare("rules: {}").as_process()
+    with subscribe() as subscription:
+        alerts = iter(subscription)
+        first = d.operator.kill("billing", reason="before the crash")
+        assert next(alerts).decision == first.id
+        d.kill_monitors()
+        assert first.id in ok(d.cli("alerts"))  # from the database, with nothing serving it
+        d.start_monitor()
+        second = d.operator.kill("search", reason="after the crash")
+        assert next(alerts).decision == second.id
+    assert ok(d.cli("audit", "verify")).startswith("Intact: 3 records")

@@ -107,8 +107,8 @@ def test_a_passphrase_can_be_set_kept_through_a_rotation_and_removed(embedded, m
     assert "keys new" in refusal(d.cli("keys", "add", "ann", "not a key", "--reason", "a slip"))
 
 
-def test_an_enrolled_agent_needs_nothing_but_its_environment(deploy, monkeypatch, tmp_path):
-    d = deploy("identity: required")
+def test_an_enrolled_agent_needs_nothing_but_its_environment(embedded, monkeypatch, tmp_path):
+    d = embedded("identity: required")
     settings = dict(word.split("=", 1) for word in shlex.split(ok(d.cli("enroll", "ann's agent", "--env"))))
     assert settings["KILLCORD_CREDENTIAL"] == ok(d.cli("enroll", "ann's agent")).strip()
     assert "1 to 256" in refusal(d.cli("enroll", ""))
