@@ -1,0 +1,152 @@
+import base64
+import gzip
+import json
+
+import pytest
+
+from killcord.engine.replay import Replay
+from killcord.policy import load_policy
+from killcord.records.events import Call, Message
+from killcord.records.wire import MAX_EVENT_BYTES, BadEvent, dump_event
+from killcord.traces import events_of_otlp
+from support import needs
+from support.traces import CAT, LS, START, STORIES, T1, T2, answer, claude_line, function, request, span, tool, use
+
+
+def calls(events):
+    return [event for event in events if isinstance(event, Call)]
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("story", STORIES)
+def test_every_format_tells_the_same_story(story, named, write, read, warnings):
+    prompt, ls, cat = read(write("shop.json", STORIES[story]), format=story.split()[0] if named else None)
+    assert (prompt.agent, prompt.role, prompt.text) == ("shop", "user", "Look")
+    assert [(c.agent, c.session, c.tool, c.args, c.result) for c in (ls, cat)] == [
+        ("shop", prompt.session, "ls", LS, "a b"),
+        ("shop", prompt.session, "cat", CAT, "no such file"),
+    ]
+    assert ls.batch == cat.batch is not None
+    assert (ls.outcome, cat.outcome) == ((None, None) if story in ("atif", "openai") else ("ok", "error"))
+    assert ls.ts == cat.ts == (None if story in ("openai", "anthropic") else START + 1)
+    assert warnings == []
+
+
+SAVED = {
+    "byte-order mark": lambda lines: ("\ufeff" + "\n".join(map(json.dumps, lines))).encode(),
+    "CRLF and blank lines": lambda lines: "\r\n\r\n".join(["", *map(json.dumps, lines), ""]).encode(),
+    "indented": lambda lines: "\n".join(json.dumps(line, indent=2, ensure_ascii=False) for line in lines).encode(),
+    "in an array": lambda lines: json.dumps(lines[0] if isinstance(lines[0], list) else lines, indent=1).encode(),
+    "gzip": lambda lines: gzip.compress("\n".join(map(json.dumps, lines)).encode()),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+@pytest.mark.parametrize("story", STORIES)
+def test_how_a_file_was_saved_changes_nothing(story, way, write, read, warnings):
+    assert read(write("a/shop.json", SAVED[way](STORIES[story]))) == read(write("b/shop.json", STORIES[story]))
+    assert warnings == []
+
+
+@pytest.mark.parametrize("story", STORIES)
+def test_converted_events_read_back_the_same(story, write, read):
+    events = read(write("shop.json", STORIES[story]))
+    assert read(write("out.jsonl", b"\n".join(map(dump_event, events)))) == events
+
+
+def test_a_sub_agent_in_another_folder_counts_against_its_parent(write, read, warnings):
+    main = write("s1.jsonl", STORIES["claude-code"])
+    child = {"isSidechain": True, "agentId": "x", "cwd": "/tmp/worktree"}
+    lines = [claude_line("user", T1, "Dig", **child), claude_line("assistant", T2, [use("c", "dig", {})], **child)]
+    write("s1/subagents/agent-x.jsonl", lines)
+    write("s1/subagents/agent-x.meta.json", "{}")
+    events = read(main.parent)
+    assert [(c.agent, c.session, c.parent) for c in calls(events)][1:] == [("shop", "s1", None), ("shop", "s1/x", "s1")]
+    assert [event.text for event in events if isinstance(event, Message) and event.role == "user"] == ["Look"]
+    assert warnings == []
+    read(main)
+    assert "sub-agents were not read" in warnings[0]
+
+
+def test_reused_call_ids_are_not_taken_for_resends(write, read):
+    turn = [{"role": "assistant", "tool_calls": [function("a", "ls", LS)]}, {"role": "tool", "tool_call_id": "a"}]
+    replay = Replay(load_policy("default"))
+    findings = [finding for event in read(write("t.json", [turn * 5])) for finding in replay.feed(event)]
+    assert [(finding.rule, finding.call) for finding in findings] == [("loop", 5)]
+
+
+def test_a_missing_result_holds_nothing_up_and_a_stray_one_is_kept(write, read):
+    lines = [claude_line("assistant", T1, [use(f"c{n}", "ls", {})]) for n in range(2100)]
+    *attempts, stray = read(write("t.jsonl", [*lines, claude_line("user", T2, [answer("c0", "late")])]))
+    assert [(call.id, call.outcome) for call in attempts] == [(f"c{n}", None) for n in range(2100)]
+    assert (stray.role, stray.text) == ("tool", "late")
+
+
+def test_payloads_that_an_event_cannot_carry_are_clipped_or_become_text(write, read):
+    deep = json.loads("[" * 100 + "]" * 100)
+    uses = [use("a", "write", {"text": "é" * 10**6}), use("b", "nest", deep), use("c", "cut", {"text": "\ud83d"})]
+    lines = [claude_line("assistant", T1, uses), claude_line("user", T2, [answer("a", "\n" * 10**6)])]
+    huge, nested, cut = read(write("t.jsonl", lines))
+    assert huge.clipped
+    assert huge.result_digest
+    assert 256_000 < len(dump_event(huge)) <= MAX_EVENT_BYTES
+    assert (json.loads(nested.args), nested.clipped, cut.args) == (deep, None, {"text": "?"})
+
+
+def test_a_resent_span_counts_once_whatever_its_batch_or_encoding():
+    first = span(3, 1, 2, tool("ls", LS))
+    again = first | {key: base64.b64encode(bytes.fromhex(first[key])).decode() for key in ("traceId", "spanId")}
+    replay = Replay(load_policy("default"))
+    for batch in (request(first), request(span(4, 1, 2, tool("ls", LS)), again)):
+        for event in events_of_otlp(batch):
+            replay.feed(event)
+    assert replay.agents["shop"].calls == 2
+
+
+def test_one_bad_span_need_not_cost_the_rest():
+    batch, problems = request(span(3, 1, 2, tool("x" * 300, LS)), span(4, 1, 2, tool("ls", LS))), []
+    assert [call.tool for call in events_of_otlp(batch, on_bad=problems.append)] == ["ls"]
+    assert len(problems) == 1
+    with pytest.raises(BadEvent, match="tool"):
+        events_of_otlp(batch)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "args"),
+    [
+        ({"input.value": "{'q': 'x', 'all': True}"}, {"q": "x", "all": True}),
+        ({"tool.parameters": '{"q": "x"}'}, {"q": "x"}),
+        ({"input.value": "__REDACTED__", "tool.parameters": '{"properties": {"q": {}}}'}, None),
+        ({"gcp.vertex.agent.tool_call_args": "{}", "gcp.vertex.agent.tool_response": "{}"}, None),
+    ],
+)
+def test_a_spans_arguments_are_read_and_placeholders_are_not(attributes, args):
+    (call,) = events_of_otlp(request(span(2, 0, 1, {"openinference.span.kind": "TOOL", **attributes}, name="find")))
+    assert (call.tool, call.args) == ("find", args)
+
+
+def test_spans_beneath_a_tool_call_are_a_sub_agent(write, read):
+    spans = [span(4, 2, 3, tool("ls", LS), parent=3), span(3, 1, 4, {}, parent=2), span(2, 0, 5, tool("delegate", {}))]
+    outer, inner = read(write("t.json", [request(*spans, span(1, 0, 9, {"session.id": "chat-7"}, parent=0))]))
+    assert (outer.session, outer.parent, inner.parent) == ("chat-7", None, "chat-7")
+    assert inner.session != outer.session
+
+
+# Counted in each file's own JSON, without killcord.
+SAMPLES = {
+    "native/anthropic": 3,
+    "native/atif": 67,
+    "native/claude-code": 93,
+    "native/codex": 106,
+    "native/openai-chat": 47,
+    "native/openhands-v0": 28,
+    "native/openhands-v1": 4,
+    "otlp": 17,
+}
+
+
+@pytest.mark.parametrize("folder", SAMPLES)
+def test_published_traces_have_the_right_number_of_calls(folder, read, warnings):
+    found = calls(read(needs.shared(f"traces/{folder}")))
+    assert len({(call.agent, call.session, call.id) for call in found}) == len(found) == SAMPLES[folder]
+    assert all("no tool calls" in warning for warning in warnings)
