@@ -14,7 +14,7 @@ from faust.types import TP, TransportT
 from mode import ServiceT
 
 from killcord.log.protocol import Topic
-from killcord.streams.driver import Batch, BatchTransport
+from killcord.streams.driver import FAUST_LOG, Batch, BatchTransport
 from killcord.streams.owners import Owners
 from killcord.streams.settings import KafkaSettings
 
@@ -38,7 +38,7 @@ class _AsFetched(faust.Schema[None, Batch]):
 
 class MonitorApp(faust.App):
     BootStrategy = _WithoutTables
-    logger = faust.App.logger
+    logger = FAUST_LOG
 
     def __init__(self, kafka: KafkaSettings, owners: Owners, *, session_timeout: float) -> None:
         self.kafka, self.owners = kafka, owners

@@ -14,20 +14,17 @@ TIMEOUT: Final = 15
 """Seconds that Kafka gets to answer."""
 
 _CONNECT_TIMEOUT: Final = 3
-_SHARED_OPTIONS: Final = {
-    "bootstrap_timeout_ms": TIMEOUT * 1000,
-    "request_timeout_ms": TIMEOUT * 1000,
-    # The default of 30 s would spend a whole lease after the broker was back.
-    "reconnect_backoff_max_ms": 1000,
-}
+# The default of 30 s would spend a whole lease after the broker was back.
+_LONGEST_BACKOFF_MS: Final = 1000
 
 
 def open_client(kind: Any, settings: KafkaSettings, **options: Any) -> Any:
     """A connected producer, consumer or admin client."""
     _knock(settings)
+    waits = dict.fromkeys(("bootstrap_timeout_ms", "request_timeout_ms"), TIMEOUT * 1000)
     try:
         with explaining(settings, "connect", passing=errors.KafkaTimeoutError):
-            return kind(**settings.client_options | _SHARED_OPTIONS | options)
+            return kind(**settings.client_options | waits | options, reconnect_backoff_max_ms=_LONGEST_BACKOFF_MS)
     except errors.KafkaTimeoutError:
         raise LogUnavailable(
             f"{settings.url} accepts connections and does not answer as Kafka; check the port, and whether it needs"

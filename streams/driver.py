@@ -5,6 +5,7 @@ offset that the partition's owner names, no rebalance or seek can skip an event.
 """
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,6 +20,9 @@ from killcord.streams.log import entries_of
 
 if TYPE_CHECKING:
     from killcord.streams.app import MonitorApp
+
+FAUST_LOG: Final = logging.getLogger("faust")
+"""Otherwise a subclass would log Faust's doings as killcord's."""
 
 _POLL_MS: Final = 200
 # What one flooded partition can put ahead of another's events.
@@ -41,7 +45,7 @@ class Batch:
 class FetchingThread(stock.AIOKafkaConsumerThread):
     """It answers the group from its own thread, so a long batch or checkpoint is not taken for a crash."""
 
-    logger = stock.logger
+    logger = FAUST_LOG
     _positions: dict[TopicPartition, int] | None = None
     """Where the client stands in each partition of the current assignment. None during a rebalance."""
 
@@ -104,7 +108,7 @@ class FetchingThread(stock.AIOKafkaConsumerThread):
 
 
 class BatchConsumer(stock.Consumer):
-    logger = stock.logger
+    logger = FAUST_LOG
     _thread: FetchingThread
 
     async def getmany(self, timeout: float) -> AsyncIterator[tuple[TP, Message]]:

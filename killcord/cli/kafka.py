@@ -47,9 +47,9 @@ def kafka(
     from killcord.streams.settings import KafkaSettings
     from killcord.streams.topics import create_topics
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     find_java()
     kafka_jars(say)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="killcord-kafka-") as scratch:
         cluster = LocalKafka(data or Path(scratch), port=port, brokers=brokers)
         is_new = not cluster.has_data

@@ -1,0 +1,163 @@
+"""`killcord topics`, `acls`, `worker` and `kafka`, and what they say about mistakes."""
+
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import closing
+
+import pytest
+from kafka.admin import ConfigResource
+from kafka.partitioner.default import murmur2
+
+from killcord.errors import KillcordError
+from killcord.log.partitions import partition_of
+from killcord.log.protocol import LogUnavailable, Record, Topic
+from killcord.streams.clients import administering
+from killcord.streams.jars import kafka_jars
+from killcord.streams.log import KafkaLog
+from killcord.streams.settings import KafkaSettings
+from killcord.streams.topics import NAMES
+from killcord.streams.worker import prepare_topics
+from support.deployment import run_cli
+from support.kafka import fresh_url, local_kafka
+from support.waiting import free_port, until
+
+
+def complaint(*args):
+    result = run_cli(*args)
+    assert (result.exit_code, result.stderr.count("\n")) == (1, 1), result.stderr
+    return result.stderr
+
+
+def test_topics_are_created_once_and_checked():
+    url = fresh_url(None)
+    assert "killcord topics --create" in complaint("topics", "--check", "--url", url)
+    assert "has 1" in complaint("topics", "--create", "--replicas", "3", "--url", url)
+    assert run_cli("topics", "--create", "--partitions", "2", "--url", url).stdout.count(",") == len(NAMES) - 1
+    again = run_cli("topics", "--create", "--check", "--url", url)
+    assert (again.exit_code, again.stdout) == (0, "No topic was missing.\nAll 8 topics are as they should be.\n")
+    assert "new topic prefix" in complaint("topics", "--create", "--partitions", "3", "--url", url)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value", "stops_workers"),
+    [
+        ("events", "message.timestamp.type", "CreateTime", True),
+        ("control", "cleanup.policy", "delete", True),
+        ("alerts", "retention.ms", "1000000", False),
+    ],
+)
+def test_a_wrong_setting_is_named_and_stops_workers_if_it_breaks_a_promise(name, key, value, stops_workers):
+    settings = KafkaSettings.parse(fresh_url(1))
+    with administering(settings, "alter") as admin:
+        admin.alter_configs([ConfigResource("topic", settings.topic(name), {key: value})])
+    until(lambda: run_cli("topics", "--check", "--url", settings.url).exit_code)
+    assert f"{name} has {key}={value}" in complaint("topics", "--check", "--url", settings.url)
+    if stops_workers:
+        with pytest.raises(KillcordError, match=key):
+            prepare_topics(settings)
+    else:
+        assert prepare_topics(settings) == 1
+
+
+def test_a_worker_that_may_creates_the_topics():
+    assert prepare_topics(KafkaSettings.parse(fresh_url(None))) == 12
+
+
+def test_printing_connects_to_nothing():
+    url = f"kafka://127.0.0.1:{free_port()}/staging"
+    commands = [shlex.split(line) for line in run_cli("topics", "--url", url).stdout.splitlines()]
+    assert [words[words.index("--topic") + 1] for words in commands] == [f"staging.{name}" for name in NAMES]
+    assert "message.timestamp.type=LogAppendTime" in commands[0]
+    audit = [json.loads(line) for line in run_cli("topics", "--json", "--url", url).stdout.splitlines()][4]
+    assert (audit["topic"], audit["config"]["retention.ms"]) == ("staging.audit", "-1")
+    rights = [shlex.split(line)[4:] for line in run_cli("acls", "agent=a b", "--url", url).stdout.splitlines()[1:]]
+    assert rights == [
+        ["--allow-principal", "User:a b", "--operation", "Write", "--topic", "staging.events"],
+        ["--allow-principal", "User:a b", "--operation", "Read", "--topic", "staging.control"],
+    ]
+    assert "ROLE is one of agent" in complaint("acls", "agnet=x", "--url", url)
+
+
+def test_acls_on_a_broker_without_an_authorizer_get_one_line():
+    assert "authorizer" in complaint("acls", "--apply", "--url", fresh_url(None))
+
+
+@pytest.mark.parametrize(
+    ("url", "environment", "expected"),
+    [
+        ("http://127.0.0.1:7410", {}, "not a Kafka address"),
+        ("kafka://", {}, "not a Kafka address"),
+        ("kafka://one:99999", {}, "not a Kafka address"),
+        ("kafka://one/a b", {}, "not a topic prefix"),
+        ("kafka://ann:secret@one", {}, "keep the login out"),
+        ("kafka://one", {"USERNAME": "ann"}, "needs both"),
+        ("kafka://one", {"USERNAME": "ann", "PASSWORD": "secret", "MECHANISM": "plain"}, "in the clear"),
+        ("kafka://one", {"TLS": "maybe"}, "true or false"),
+        ("kafka://one", {"CA_FILE": "missing.pem"}, "cannot load"),
+    ],
+)
+def test_a_mistake_in_the_settings_is_named_without_the_password(url, environment, expected):
+    with pytest.raises(KillcordError, match=expected) as caught:
+        KafkaSettings.parse(url, {f"KILLCORD_KAFKA_{name}": value for name, value in environment.items()})
+    assert "secret" not in str(caught.value)
+
+
+def test_an_unreachable_broker_gets_one_line():
+    assert "Connection refused" in complaint("topics", "--check", "--url", f"kafka://127.0.0.1:{free_port()}")
+
+
+def test_a_port_that_is_not_kafka_gets_one_line_and_leaves_no_thread(monkeypatch):
+    monkeypatch.setattr("killcord.streams.clients.TIMEOUT", 0.5)
+    before = set(threading.enumerate())
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"kafka://127.0.0.1:{silent.getsockname()[1]}"
+        assert "does not answer as Kafka" in complaint("topics", "--check", "--url", url)
+    until(lambda: set(threading.enumerate()) <= before, "the client's thread to end", timeout=20)
+
+
+def test_a_log_uses_whichever_broker_answers_and_names_what_is_missing():
+    url = fresh_url(1).replace("kafka://", f"kafka://127.0.0.1:{free_port()},")
+    with closing(KafkaLog(url)) as log:
+        log.append([Record(Topic.ALERTS, 0, b"a", b"1")])
+        with pytest.raises(LogUnavailable, match="no partition 1"):
+            log.append([Record(Topic.ALERTS, 1, b"a", b"1")])
+    with closing(KafkaLog(fresh_url(None))) as log, pytest.raises(LogUnavailable, match="killcord topics --create"):
+        next(log.follow(Topic.CONTROL, {0: 0}))
+
+
+@pytest.mark.parametrize("agent", ["a", "ab", "abc", "billing", "team/émile", "x" * 200])
+def test_agents_go_where_kafkas_own_partitioner_puts_them(agent):
+    assert partition_of(agent, 12) == (murmur2(agent.encode()) & 0x7FFFFFFF) % 12
+
+
+def test_a_worker_whose_port_is_in_use_says_so(stage):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        command = [
+            sys.executable,
+            "-m",
+            "killcord",
+            "worker",
+            "--url",
+            stage.url,
+            "--port",
+            str(taken.getsockname()[1]),
+        ]
+        environment = os.environ | {"KILLCORD_HOME": str(stage.home.path)}
+        result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1), result.stderr
+    assert "choose another --port" in result.stderr
+
+
+def test_the_local_broker_says_what_to_install_and_which_port_is_in_use(tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(KillcordError, match="is in use"):
+        local_kafka(tmp_path, port=taken.getsockname()[1]).start()
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "Java 17 or later, and there is none on PATH (on Debian" in complaint("kafka")
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path)
+    with pytest.raises(KillcordError, match="no mvn on PATH"):
+        kafka_jars()
