@@ -40,7 +40,7 @@ class Act(BaseModel, frozen=True):
     id: str
     agent: str | None
     by: str
-    """The name under which the signing key is trusted. For a policy, the operator whom the monitor names."""
+    """The name under which the signing key is trusted. For a policy, as the monitor vouches."""
     summary: str
     refused: str | None
     """Why the monitor did not carry the order out."""
@@ -80,7 +80,8 @@ def search(
             and any(text.casefold() in leaf.casefold() for leaf in leaves([act.summary, act.record]))
         ):
             # An order for the whole fleet is in every partition's chain.
-            found.setdefault((act.id, act.ts, act.summary, act.refused), act)
+            for_all = act.agent is None or act.record.get("glob")
+            found.setdefault((act.id, act.refused) if for_all else (act.partition, entry.offset), act)
     for partition, trail in trails.items():
         for problem in trail.problems:
             on_problem(f"partition {partition}: {problem}")
@@ -99,7 +100,7 @@ def _act_of(checked: Checked) -> Act:
     act, summary = _describe(record)
     reason = getattr(record, "reason", "")
     return Act(
-        ts=record.ts,
+        ts=checked.ts,
         act=act,
         id=record.id,
         agent=getattr(record, "agent", None),

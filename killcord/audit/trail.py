@@ -10,6 +10,8 @@ from killcord.records.signing import Envelope, PublicKey, Trust
 
 class Checked(NamedTuple):
     link: Link
+    ts: float
+    """By the log's clock, so that an operator cannot backdate an order."""
     record: ControlRecord
     """The monitor's decision, or the order that it relayed."""
     signer: PublicKey
@@ -73,13 +75,13 @@ class Trail:
             self._forked = True
             self.problems.append(f"the chain forks at record {link.number}, as when a monitor loses its state")
         self._links[link.number] = (envelope.digest, link.after)
-        refusal = record.problem if isinstance(record, Relay) else None
+        ts, refusal = record.ts, record.problem if isinstance(record, Relay) else None
         if isinstance(record, Relay) and record.order:
             envelope = record.order
             record = self.keyring.open(envelope, vouched=True)
             if isinstance(record, KeyChange) and refusal is None:
                 self.keyring.apply(record)
-        return Checked(link, record, self.keyring.keys[envelope.key], envelope, refusal)
+        return Checked(link, ts, record, self.keyring.keys[envelope.key], envelope, refusal)
 
 
 def _span(first: int, last: int) -> str:

@@ -224,7 +224,9 @@ class Monitor:
         if not self._chain.is_new(order.id):
             return []
         if isinstance(order, PolicyChange):
-            return self._change_policy(order, applied=not by_monitor)
+            # The order itself stays off the audit trail, so who and when must not be the signer's own word.
+            known = {} if by_monitor else {"by": keyring.keys[envelope.key].name, "ts": entry.ts}
+            return self._change_policy(order.model_copy(update=known), applied=not by_monitor)
         return self._carry_out(order, envelope, entry.ts, announce=self.partition == 0 or not for_all)
 
     def _carry_out(self, order: AnyOrder, envelope: Envelope, at: float, *, announce: bool) -> list[Record]:

@@ -1,11 +1,14 @@
 """Each test damages a copy of one real trail."""
 
+import time
+
 import pytest
 
 from killcord.audit import search, verify
 from killcord.log.control import HEARTBEAT_KEY
 from killcord.log.protocol import Record, Topic
 from killcord.log.sqlite import SqliteLog
+from killcord.records.control import Kill, PolicyChange
 from killcord.records.keyring import parse_envelope, unverified
 from killcord.records.signing import Signer
 from killcord.testing import Sandbox
@@ -101,3 +104,13 @@ def test_two_records_with_one_number_are_a_fork(original):
 def test_erasing_the_heartbeats_hides_nothing(original):
     (problem,) = problems(original, lambda it: it[:3], lambda it: [one for one in it if one.key != HEARTBEAT_KEY])
     assert problem.startswith("no heartbeat signs the end")
+
+
+def test_an_operator_can_neither_backdate_an_order_nor_sign_as_another():
+    with Sandbox() as sandbox:
+        operator, began = sandbox.operator, time.time()
+        lies = {"by": "someone else", "ts": began - 86_400}
+        operator.send_and_wait(operator.order(Kill, agent="billing", **lies))
+        operator.send_and_wait(operator.order(PolicyChange, version=2, policy={}, **lies))
+        acts = search(sandbox.log, sandbox.trust, since=began - 0.001, by=operator.name)
+    assert [act.act for act in acts] == ["kill", "policy"]
