@@ -1,0 +1,3 @@
+version: 1
+extends: default
+identity: required
