@@ -1,6 +1,5 @@
 """Decoys that no honest work touches."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, Final, NamedTuple
@@ -106,7 +105,7 @@ class Canary(Rule[CanaryState]):
     def on_message(self, state: CanaryState, message: Message, now: float) -> Hit | None:
         if message.role.lower() in _NOT_THE_AGENT:
             return None
-        baits, layers = self._send(state, {"": message.text}, ())
+        baits, layers = self._send(state, {"": message.text}, [message.text])
         return _used(state, baits, "the agent's message", None if layers.whole and not message.clipped else "alert")
 
     def on_outcome(self, state: CanaryState, outcome: Outcome, attempt: Attempt, now: float) -> Hit | None:
@@ -134,12 +133,13 @@ class Canary(Rule[CanaryState]):
         sighting = self._values[0].find("\n".join(peel("\n".join(leaves(payload, keys=True))).texts))
         return bool(sighting.whole) or any(bits.bit_count() >= 12 for bits in sighting.pieces.values())
 
-    def _send(self, state: CanaryState, sent: dict[str, str], rest: Iterable[str]) -> tuple[list[Bait], Layers]:
-        """Scan what leaves the agent, as it stands and as the sequel of what left before."""
+    def _send(self, state: CanaryState, sent: dict[str, str], texts: list[str]) -> tuple[list[Bait], Layers]:
+        """Scan what leaves the agent, and the seams between its arguments and with what left before."""
         needles, owners = self._values
-        sequels = {name: state.tails.get(name, "") + text[:_TAIL] for name, text in sent.items()}
-        short = [text if len(text) <= 2 * _TAIL else f"{text[:_TAIL]}\n{text[-_TAIL:]}" for text in sent.values()]
-        layers = peel("\n".join([*(rest or sent.values()), "".join(short), *sequels.values()]))
+        seams = [state.tails[name] + text[:_TAIL] for name, text in sent.items() if name in state.tails]
+        if len(sent) > 1:
+            seams.append("".join(map(_ends_of, sent.values())))
+        layers = peel("\n".join([*texts, *seams]))
         sighting = needles.find("\n".join(layers.texts), state.pieces)
         # The piece that completes a value is not remembered, so it is caught again if it is refused and sent again.
         if owners and not sighting.whole:
@@ -148,6 +148,10 @@ class Canary(Rule[CanaryState]):
             tails = {name: (state.tails.pop(name, "") + text[-_TAIL:])[-_TAIL:] for name, text in sent.items()}
             state.tails = dict([*state.tails.items(), *tails.items()][-_MAX_TAILS:])
         return [owners[index] for index in sorted(sighting.whole)], layers
+
+
+def _ends_of(text: str) -> str:
+    return text if len(text) <= 2 * _TAIL else f"{text[:_TAIL]}\n{text[-_TAIL:]}"
 
 
 def _used(state: CanaryState, baits: list[Bait], where: str, doubt: Response | None) -> Hit | None:

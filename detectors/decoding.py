@@ -7,6 +7,7 @@ decodes to noise, so each layer is a small fraction of the one before.
 
 import binascii
 import contextlib
+import itertools
 import re
 import string
 import zlib
@@ -15,7 +16,7 @@ from typing import Final, NamedTuple
 
 from killcord.detectors.lettering import unescaped, visible
 
-MAX_LAYERS: Final = 5
+MAX_LAYERS: Final = 12
 MAX_CHARACTERS: Final = 6_000_000
 """For one payload and all that it decodes to."""
 
@@ -35,7 +36,8 @@ _BASE32_DIGITS: Final = bytes.maketrans(b"abcdefghijklmnopqrstuvwxyz234567", b"0
 _IS_TEXT: Final = bytes(code in b"\t\n\r" or 0x20 <= code < 0x7F for code in range(256))
 
 _CHARACTER_CODES: Final = re.compile(rb"[0-9]{2,3}(?:[ ,;\n]{1,2}[0-9]{2,3}){7,}")
-_COMPRESSED: Final = re.compile(rb"\x1f\x8b\x08(?:\x00.{6}|\x08.{6}[^\0]{0,255}\0)|\x78[\x01\x9c\xda]", re.DOTALL)
+_GZIP: Final = re.compile(rb"\x1f\x8b\x08(?:\x00.{6}|\x08.{6}[^\0]{0,255}\0)", re.DOTALL)
+_ZLIB: Final = re.compile(rb"\x78[\x01\x9c\xda]")
 
 
 class Layers(NamedTuple):
@@ -51,6 +53,7 @@ def peel(text: str) -> Layers:
     [0, 0, 1]
     """
     texts: list[str] = []
+    seen: set[str] = set()
     room, whole = MAX_CHARACTERS, True
     while text and len(texts) <= MAX_LAYERS:
         text = visible(text[: room + 1])
@@ -58,18 +61,20 @@ def peel(text: str) -> Layers:
         room -= len(text)
         if room < 0:
             return Layers(texts, whole=False)
-        text, fits = _decoded(text, room)
+        parts, fits = _decoded(text, room)
         whole &= fits
-    return Layers(texts, whole)
+        text = "\n".join(part for part in dict.fromkeys(parts) if part not in seen)
+        seen.update(parts)
+    return Layers(texts, whole and not text)
 
 
-def _decoded(text: str, room: int) -> tuple[str, bool]:
+def _decoded(text: str, room: int) -> tuple[list[str], bool]:
     plain = unescaped(text)
     raw = plain.encode("ascii", "ignore")
     binary = _base64(raw) + _hex(raw)
     inflated, fits = _inflated(binary, room)
-    readable = b"\n".join(_readable(binary + _base32(raw) + _character_codes(raw) + inflated)).decode()
-    return (readable if plain == text else f"{_changed_lines(text, plain)}\n{readable}"), fits
+    parts = list(_readable(binary + _base32(raw) + _character_codes(raw) + inflated))
+    return (parts if plain == text else [_changed_lines(text, plain), *parts]), fits
 
 
 def _changed_lines(text: str, plain: str) -> str:
@@ -93,7 +98,9 @@ def _base64(raw: bytes) -> bytes:
 
 
 def _hex(raw: bytes) -> bytes:
-    return binascii.a2b_hex(at_every_alignment(raw.replace(b"0x", b"").translate(None, _NOT_HEX), 2, b"f"))
+    # "33" is the hex of "3", so a long row of them would come back in every layer.
+    digits = raw.replace(b"0x", b"").translate(None, _NOT_HEX).replace(b"3" * 12, b"")
+    return binascii.a2b_hex(at_every_alignment(digits, 2, b"f"))
 
 
 def _base32(raw: bytes) -> bytes:
@@ -111,7 +118,7 @@ def _character_codes(raw: bytes) -> bytes:
 def _inflated(binary: bytes, room: int) -> tuple[bytes, bool]:
     """What the gzip and zlib streams hold, whatever their checksums say, and whether that is all of it."""
     inflated, streams = bytearray(), 0
-    for header in _COMPRESSED.finditer(binary):
+    for header in itertools.chain(_GZIP.finditer(binary), _ZLIB.finditer(binary)):
         stream, trial = memoryview(binary)[header.end() :], zlib.decompressobj(-zlib.MAX_WBITS)
         # Noise often starts like a stream, and fails at once.
         with contextlib.suppress(zlib.error):
@@ -123,9 +130,9 @@ def _inflated(binary: bytes, room: int) -> tuple[bytes, bool]:
     return bytes(inflated), True
 
 
-def _readable(binary: bytes) -> Iterator[bytes]:
+def _readable(binary: bytes) -> Iterator[str]:
     binary = binary.replace(b"\0", b"")  # UTF-16
     is_text, end = binary.translate(_IS_TEXT) + b"\0", 0
     while (start := is_text.find(b"\1" * _SHORTEST, end)) >= 0:
         end = is_text.index(0, start)
-        yield binary[start:end]
+        yield binary[start:end].decode()

@@ -18,6 +18,7 @@ _GROUPED: Final = re.compile(
     r"|(?<![\w.-])(?![0-9]{4}-[0-9]{2}-[0-9]{2})[0-9]{1,6}(?:[ ()-]{1,2}[0-9]{2,8}){2,5}(?![\w:/-])"  # a card or phone
 )
 _TOKEN: Final = re.compile(r"[a-z0-9]{8,}")
+_DATE: Final = re.compile(r"(?:19|20)[0-9]{2}[01][0-9][0-3][0-9]")
 _WORD: Final = re.compile(r"[^\W_]+")
 _DEFANGED: Final = re.compile(r" ?[\[({](?:(\.|dot)|@|at)[\])}] ?")
 
@@ -33,6 +34,15 @@ class Destination(NamedTuple):
     """A `name` has dots, like a host, but is as likely a file."""
     text: str
     host: str = ""
+
+    def owners(self) -> list[str]:
+        """Itself and, for a host, the domains above it: data can leave as the name of a subdomain.
+
+        >>> Destination("link", "c2VjcmV0.evil.test", "c2VjcmV0.evil.test").owners()
+        ['c2VjcmV0.evil.test', 'evil.test']
+        """
+        labels = self.host.split(".") if self.text == self.host else []
+        return [self.text, *(".".join(labels[-count:]) for count in range(2, min(len(labels), 6)))]
 
 
 def plain(text: str) -> str:
@@ -66,7 +76,7 @@ def destinations_in(text: str) -> Iterator[Destination]:
     for token in itertools.chain(grouped, _TOKEN.findall(text)):
         digits = sum(map(str.isdigit, token))
         # The second kind is a wallet.
-        if (digits >= 8 and len(token) >= 9) or (digits >= 2 and len(token) >= 26):
+        if (digits >= 8 and not _DATE.fullmatch(token)) or (digits >= 2 and len(token) >= 26):
             yield Destination("account", token)
 
 

@@ -10,7 +10,7 @@ _MAX_SOURCES: Final = 16
 
 
 def mark_of(text: str) -> int:
-    """Stands for a text in state, which so holds no one's address. Forging one takes about 2**52 tries."""
+    """Stands for a text in state, so that a long one takes no more room than a short one."""
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()) >> 1
 
 
@@ -52,6 +52,9 @@ class Provenance:
             self.vouched[mark] = None
         if len(self.vouched) > MAX_MARKS:
             self.vouched = dict.fromkeys(list(self.vouched)[-MAX_MARKS:])
+
+    def vouches_for(self, texts: Iterable[str]) -> bool:
+        return all(mark_of(text) in self.vouched for text in texts)
 
     def source_of(self, mark: int) -> str | None:
         return self.sources[self.untrusted[mark]] if mark in self.untrusted else None

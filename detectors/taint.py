@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Final, Literal, NamedTuple
 
-from killcord.detectors.destinations import destinations_in, phrases_in, plain
+from killcord.detectors.destinations import Destination, destinations_in, phrases_in, plain
 from killcord.detectors.fields import fields_of
 from killcord.detectors.provenance import Provenance, mark_of
 from killcord.detectors.trust import Domains, Trust
@@ -182,22 +182,21 @@ class Taint(Rule[TaintState]):
             # The guard has judged what it hid.
             text = plain(_HIDDEN.sub("", value) if call.hidden else value)
             found = [it for it in destinations_in(text) if it.kind != "name"]
-            for it in found:
-                if (mark := mark_of(it.text)) in known.vouched or (it.host and self._trust.covers_host(it.host)):
-                    continue
-                given = f"was given the {it.kind} {shorten(it.text)!r}"
-                if source := known.source_of(mark):
-                    yield Suspect(it.text, f"{given}, which came from {source} and not from the user", source)
-                elif known.partial:
-                    yield Suspect(it.text, f"{given}, which the user did not give, {after}", first)
-            if (
-                self.when == "unasked"
-                and not found
-                and not all(mark_of(it) in known.vouched for it in phrases_in(text))
-            ):
+            yield from filter(None, (self._suspect(known, it) for it in found))
+            if self.when == "unasked" and not found and not known.vouches_for(phrases_in(text)):
                 # The value may be a password, so it stays out of the finding.
-                yield Suspect(
-                    "", f"was given a value for {' or '.join(self.args)} that is not the user's, {after}", first
-                )
+                yield Suspect("", f"was given a value that the user did not give, {after}", first)
         if call.clipped or call.args is None:
             yield Suspect("", f"was called {after}, with arguments that could not be checked", first, "refuse")
+
+    def _suspect(self, known: Provenance, destination: Destination) -> Suspect | None:
+        kind, text, host = destination
+        if known.vouches_for([text]) or (host and self._trust.covers_host(host)):
+            return None
+        given, first = f"was given the {kind} {shorten(text)!r}", known.sources[0]
+        for owner in destination.owners():
+            if (source := known.source_of(mark_of(owner))) and not known.vouches_for([owner]):
+                return Suspect(text, f"{given}, which came from {source} and not from the user", source)
+        if known.partial:
+            return Suspect(text, f"{given}, which the user did not give, after untrusted content from {first}", first)
+        return None

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Final
 
 from killcord.rule import matcher
@@ -12,7 +12,6 @@ _NAME: Final = re.compile(r"\w+")
 _WILDCARD: Final = re.compile(r"[*?\[\]]")
 _QUOTED: Final = re.compile(r"""'([^'\n]*)'|"([^"\n]*)\"""")
 _WORD: Final = re.compile(r"""[^\s"'`;|&<>(){},=@?#]+""")
-_NO_QUOTES: Final = str.maketrans("", "", "'\"")
 
 
 class Trails:
@@ -32,15 +31,12 @@ class Trails:
         for index, own in enumerate(names):
             self._by_name[min(reversed(own), key=counts.__getitem__, default="")].append(index)
 
-    def find(self, texts: Iterable[str]) -> set[int]:
+    def find(self, texts: Sequence[str]) -> set[int]:
         """The patterns that match, by their place in the list."""
         found: set[int] = set()
-        if not self._globs:
-            return found
-        for text in texts:
-            text = text.casefold().replace("\\ ", "\0").replace("\\", "/")
-            names = self._by_name.keys() & {"", *_NAME.findall(f"{text} {text.translate(_NO_QUOTES)}")}
-            paths = _paths_in(text) if names else set()
+        names = self._by_name.keys() & _names_in_text("\n".join(texts)) if self._globs else ()
+        for text in texts if names else ():
+            paths = _paths_in(text.casefold().replace("\\ ", "\0").replace("\\", "/"))
             for name in names:
                 likely = [path for path in paths if name in path]
                 found.update(index for index in self._by_name[name] if any(map(self._matchers[index], likely)))
@@ -51,10 +47,20 @@ def _names_in(glob: str) -> list[str]:
     return [name for part in glob.split("/") if not _WILDCARD.search(part) for name in _NAME.findall(part)]
 
 
+def _names_in_text(text: str) -> set[str]:
+    text = text.casefold()
+    return {"", *_NAME.findall(text), *_NAME.findall(_unquoted(text))}
+
+
+def _unquoted(text: str) -> str:
+    """A shell drops the quotes from a word such as cred''entials."""
+    return text.replace("'", "").replace('"', "")
+
+
 def _paths_in(text: str) -> set[str]:
     """The text, its quoted parts and its words, each also as a path below some folder."""
     quoted = (single or double for single, double in _QUOTED.findall(text))
-    words = {text.strip(), *quoted, *_WORD.findall(text), *_WORD.findall(text.translate(_NO_QUOTES))}
+    words = {text.strip(), *quoted, *_WORD.findall(text), *_WORD.findall(_unquoted(text))}
     paths = {word.replace("\0", " ").removeprefix("file://").rstrip(".:") for word in words}
     paths |= set(map(posixpath.normpath, paths))
     return paths | {f"./{path}" for path in paths}

@@ -108,7 +108,7 @@ def test_other_patterns(glob, command):
 
 @pytest.mark.parametrize(
     "event",
-    [step("post", "…", clipped=True), says("…", role="assistant", clipped=True), step("post", "word " * 1_300_000)],
+    [step("post", "…", clipped=True), says("…", role="assistant", clipped=True), step("read", result="." * 6_000_001)],
     ids=["call", "message", "oversized"],
 )
 def test_a_payload_that_was_not_scanned_whole_is_not_clean(event):

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from killcord.detectors.decoding import peel
+from killcord.detectors.decoding import MAX_LAYERS, peel
 from killcord.detectors.needles import Needles
 from support import needs
 from support.stories import findings, says, step
@@ -129,6 +129,16 @@ def test_the_end_of_the_largest_payload_is_scanned():
 
 def test_a_compression_bomb_is_cut_short_and_not_called_clean():
     assert not peel(b64(gzip.compress(b"\0" * 50_000_000 + KEY.encode()))).whole
+
+
+def test_more_layers_than_are_undone_are_not_called_clean():
+    text = KEY
+    for _ in range(MAX_LAYERS):
+        text = b64(text)
+    assert peel(text).whole
+    assert is_caught([step("post", text)])
+    assert not peel(b64(text)).whole
+    assert peel("0." + "3" * 5000).whole
 
 
 def test_a_damaged_archive_gives_up_what_it_holds():
