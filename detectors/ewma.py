@@ -43,7 +43,7 @@ class Ewma(RateRule[EwmaState]):
         z = (smoothed - level) / deviation; alarm when z > threshold
 
     `level` and `deviation` are the moving mean and standard deviation of `smoothed` itself, which allows for calls that
-    come in clumps. Empty buckets teach them nothing. With a `baseline`, the level starts there and never sinks below it.
+    come in clumps. Empty buckets teach them nothing. With a `baseline`, the level starts there and never sinks lower.
 
     >>> from killcord.records.events import Call
     >>> from killcord.rule import Attempt
@@ -99,18 +99,17 @@ class Ewma(RateRule[EwmaState]):
             state.firing = False
 
     def _learn(self, state: EwmaState, idle: int) -> None:
-        """Plain averages at first, which turn into moving ones. This runs once a bucket, so it avoids min and max."""
+        """Plain averages at first, which turn into moving ones."""
         state.seen = seen = state.seen + 1
         if seen == 1:
             state.smoothed = state.level = sqrt(state.count)
         surprise, adapt, count = state.smoothed - state.level, self._adapt, float(state.count)
         if state.gate != NEVER and abs(surprise) > (most := _OUTLIER * state.deviation):
             surprise, count = most if surprise > 0 else -most, min(count, (state.level + most) ** 2)
-        state.level += surprise / (seen if seen < adapt else adapt)
-        longest = adapt * _VARIANCE_LAG
-        state.variance += (surprise * surprise - state.variance) / (seen if seen < longest else longest)
+        state.level += surprise / min(seen, adapt)
+        state.variance += (surprise * surprise - state.variance) / min(seen, adapt * _VARIANCE_LAG)
         state.calls += count - state.calls / adapt
-        state.buckets += 1 + (idle if idle < _LONGEST_PAUSE else _LONGEST_PAUSE) - state.buckets / adapt
+        state.buckets += 1 + min(idle, _LONGEST_PAUSE) - state.buckets / adapt
 
     def _open(self, state: EwmaState) -> None:
         chart = self.chart
@@ -123,8 +122,7 @@ class Ewma(RateRule[EwmaState]):
         else:
             state.gate = NEVER
             return
-        least = _LEAST_SHARE * (expected + state.level)
-        state.deviation = deviation = deviation if deviation > least else least
+        state.deviation = deviation = max(deviation, _LEAST_SHARE * (expected + state.level))
         root = expected + chart.needed(state.smoothed, state.level + self.threshold * deviation)
         state.gate = int(root * root) if root > 0 else 0
 

@@ -136,7 +136,7 @@ class RateRule(Rule[State]):
         raise NotImplementedError
 
     def reading(self, state: State) -> Reading:
-        """The open bucket counts once it outdoes the one before, so that a chart does not dip at each bucket's start."""
+        """The open bucket counts once it outdoes the one before, so that a chart does not dip at each new one."""
         rate = max(state.count, state.previous) * 60 / self.bucket
         return Reading(rate, self._baseline_rate(state), max(self.score(state), self._settled(state)), self.threshold)
 

@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from typing import Any, Final
 
 from kafka import KafkaAdminClient, errors
+from kafka.net.compat import KafkaNetClient
 
 from killcord.log.protocol import LogUnavailable
 from killcord.streams.settings import KafkaSettings
@@ -13,23 +14,62 @@ from killcord.streams.settings import KafkaSettings
 TIMEOUT: Final = 15
 """Seconds that Kafka gets to answer."""
 
+_BAD_LOGIN: Final = (
+    errors.SaslAuthenticationFailedError,
+    errors.UnsupportedSaslMechanismError,
+    errors.IllegalSaslStateError,
+)
 _CONNECT_TIMEOUT: Final = 3
 # The default of 30 s would spend a whole lease after the broker was back.
 _LONGEST_BACKOFF_MS: Final = 1000
 
 
+class _Attempt:
+    """Watches a client that is being made.
+
+    Left alone, kafka-python tries a wrong password until its time is up, does not say what went wrong, and leaves its
+    thread running.
+    """
+
+    def __init__(self) -> None:
+        self.network: Any = None
+        self.problem: Exception | None = None
+
+    def __call__(self, **config: Any) -> Any:
+        self.network = KafkaNetClient(**config)
+        manager = self.network._manager
+        get_connection = manager.get_connection
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if isinstance(self.problem, _BAD_LOGIN):
+                raise self.problem
+            connection = get_connection(*args, **kwargs)
+            connection.init_future.add_errback(lambda error: setattr(self, "problem", error))
+            return connection
+
+        manager.get_connection = watched
+        return self.network
+
+    def end(self, *, failed: bool) -> None:
+        if self.network:
+            del self.network._manager.get_connection
+            if failed:
+                self.network.close()
+
+
 def open_client(kind: Any, settings: KafkaSettings, **options: Any) -> Any:
     """A connected producer, consumer or admin client."""
     _knock(settings)
+    attempt, client = _Attempt(), None
     waits = dict.fromkeys(("bootstrap_timeout_ms", "request_timeout_ms"), TIMEOUT * 1000)
+    options = settings.client_options | waits | options
     try:
-        with explaining(settings, "connect", passing=errors.KafkaTimeoutError):
-            return kind(**settings.client_options | waits | options, reconnect_backoff_max_ms=_LONGEST_BACKOFF_MS)
-    except errors.KafkaTimeoutError:
-        raise LogUnavailable(
-            f"{settings.url} accepts connections and does not answer as Kafka; check the port, and whether it needs"
-            " KILLCORD_KAFKA_CA_FILE, _TLS or _USERNAME"
-        ) from None
+        client = kind(**options, kafka_client=attempt, reconnect_backoff_max_ms=_LONGEST_BACKOFF_MS)
+    except (errors.KafkaError, OSError) as error:
+        raise _not_let_in(settings, attempt.problem or error) from None
+    finally:
+        attempt.end(failed=client is None)
+    return client
 
 
 @contextmanager
@@ -39,15 +79,14 @@ def administering(settings: KafkaSettings, what: str) -> Iterator[Any]:
 
 
 @contextmanager
-def explaining(settings: KafkaSettings, what: str, passing: Any = ()) -> Iterator[None]:
-    """`what` completes "cannot ...". Errors of the kind `passing` are left as they are."""
+def explaining(settings: KafkaSettings, what: str) -> Iterator[None]:
+    """`what` completes "cannot ..."."""
     try:
         yield
-    except passing:
-        raise
-    except (errors.SaslAuthenticationFailedError, errors.UnsupportedSaslMechanismError, errors.IllegalSaslStateError):
-        fix = "check KILLCORD_KAFKA_USERNAME, _PASSWORD and _MECHANISM"
-        raise LogUnavailable(f"{settings.url} refused the login; {fix}", unauthorized=True) from None
+    except _BAD_LOGIN as error:
+        raise _not_let_in(settings, error) from None
+    except errors.SecurityDisabledError:
+        raise LogUnavailable(f"{settings.url} has no authorizer; set authorizer.class.name on its brokers") from None
     except errors.AuthorizationError:
         raise not_allowed(settings, what) from None
     except errors.UnknownTopicOrPartitionError:
@@ -66,8 +105,20 @@ def no_topics(settings: KafkaSettings) -> LogUnavailable:
     return LogUnavailable(f"{settings.url} lacks killcord's topics; make them with: killcord topics --create")
 
 
+def _not_let_in(settings: KafkaSettings, error: Exception) -> LogUnavailable:
+    if isinstance(error, _BAD_LOGIN):
+        fix = "check KILLCORD_KAFKA_USERNAME, _PASSWORD and _MECHANISM"
+        return LogUnavailable(f"{settings.url} refused the login; {fix}", unauthorized=True)
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return LogUnavailable(f"{settings.url} has a certificate that is not trusted for it; set KILLCORD_KAFKA_CA_FILE")
+    return LogUnavailable(
+        f"{settings.url} accepts connections and does not answer as Kafka; check the port, and whether it needs"
+        " KILLCORD_KAFKA_TLS or _USERNAME"
+    )
+
+
 def _knock(settings: KafkaSettings) -> None:
-    """kafka-python tries a closed port until its time is up, and then does not say what was wrong."""
+    """Fail at once if no broker listens."""
     for server in settings.servers:
         host, _, port = server.rpartition(":")
         try:

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from killcord.records.payloads import digest_of
-from killcord.records.wire import BadEvent
+from killcord.records.wire import MAX_DEPTH, BadEvent
 
 Object = dict[str, Any]
 
@@ -46,17 +46,28 @@ def name_in(holder: Object, *keys: str) -> str | None:
 
 
 def decoded(value: Any) -> Any:
-    """What a string of JSON holds. Models also write broken JSON, which stays text.
+    """What a string of JSON holds. Models also write JSON that is broken or too deep, which stays text.
 
     >>> decoded('{"q": 1}'), decoded('{"q": '), decoded("12")
     ({'q': 1}, '{"q": ', '12')
     """
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")) and len(value) < 4_000_000:
         try:
-            return json.loads(value)
+            held = json.loads(value)
         except (ValueError, RecursionError):
-            pass
+            return value
+        return held if _is_shallow(held) else value
     return value
+
+
+def _is_shallow(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        holders = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if not holders:
+            return True
+        level = [item for holder in holders for item in holder]
+    return False
 
 
 def text_of(content: Any) -> str:
@@ -75,4 +86,4 @@ def _text_of_part(part: Any) -> str:
             return text
         case {"type": "image" | "image_url" | "input_image" | "input_audio" | "computer_screenshot" as kind}:
             return f"[{kind} {digest_of(part)}]"
-    return json.dumps(part, ensure_ascii=False)
+    return json.dumps(part, ensure_ascii=False, sort_keys=True)

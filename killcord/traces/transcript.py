@@ -36,8 +36,11 @@ class Transcript:
     [('search', 'ok', 'no match')]
     """
 
-    def __init__(self, agent: str, session: str | None, parent: str | None = None) -> None:
+    def __init__(self, agent: str, session: str | None, parent: str | None = None, *, part: str = "") -> None:
         self.agent, self.session, self.parent = agent, session, parent
+        self.part = part
+        """Keeps ids apart when several files hold one session."""
+        self._ids_at_this_time: set[str] = set()
         self._ts: float | None = None
         self._held: deque[_Held] = deque()
         self._held_bytes = 0
@@ -47,7 +50,8 @@ class Transcript:
 
     def at(self, time: Any) -> None:
         """A record without a time keeps that of the one before."""
-        self._ts = seconds_in(time) or self._ts
+        if (ts := seconds_in(time)) not in (None, self._ts):
+            self._ts, self._ids_at_this_time = ts, set()
 
     def message(self, role: str, text: str) -> None:
         if text.strip():
@@ -62,10 +66,7 @@ class Transcript:
         self._calls += 1
         self._turn = self._turn or self._calls
         key = (self.session, source_id)
-        # Some providers reuse ids, and a call with an earlier one's id and time would be dropped as a resend.
-        unique = source_id and self._ts is not None and key not in self._waiting
-        call_id = source_id if unique else f"{source_id or 'call'}#{self._calls}"
-        held = self._hold({"id": call_id, "tool": tool, "args": args, "batch": batch or f"turn-{self._turn}"})
+        held = self._hold({"id": self._own_id(source_id), "tool": tool, "args": args, "batch": batch or f"turn-{self._turn}"})
         held.awaits = key
         self._waiting.setdefault(key, deque()).append(held)
 
@@ -94,6 +95,14 @@ class Transcript:
     def rest(self) -> Iterator[Event]:
         while self._held:
             yield self._release()
+
+    def _own_id(self, source_id: str | None) -> str:
+        """Some providers reuse ids, and a call with an earlier one's id and time would be dropped as a resend."""
+        used = self._ids_at_this_time
+        if source_id and self._ts is not None and source_id not in used and len(used) < MAX_HELD_EVENTS:
+            used.add(source_id)
+            return source_id
+        return f"{source_id or 'call'}#{self.part}{self._calls}"
 
     def _hold(self, fields: Object) -> _Held:
         fields |= {"agent": self.agent, "session": self.session, "parent": self.parent, "ts": self._ts}

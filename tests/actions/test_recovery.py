@@ -4,17 +4,19 @@ import os
 import signal
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from actions import bank, workers
 from actions.people import in_background, one_database, states
 
-from killcord import Guard
+from killcord import Refused
 from killcord.actions import Runner, State
 from killcord.actions.crashing import Moment
 from killcord.actions.recovery import Recovery
 from killcord.actions.rehearsal import DOING, UNDOING
-from support.waiting import free_port, until
+from support import needs
+from support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("deployment")
 
@@ -105,11 +107,11 @@ def test_recovery_never_runs_what_nobody_approved(ledger):
 def test_recovery_without_a_monitor_or_a_declaration_leaves_the_action_for_later(ledger):
     crash(TRANSFER, Moment(State.APPROVED, recorded=True))
     until(ledger.lapsed)
-    with Guard("billing", url=f"http://127.0.0.1:{free_port()}") as cut_off:
-        for declared, problem in [([], "--app"), (bank.ALL, "out of reach")]:
-            with Recovery(ledger, declared, lambda _: cut_off) as recovery:
-                [handled] = recovery.sweep()
-            assert problem in handled.problem
+    cut_off = Mock(**{"call.side_effect": Refused("transfer", "lease", "refuse", "the monitor is out of reach")})
+    for declared, problem in [([], "--app"), (bank.ALL, "out of reach")]:
+        with Recovery(ledger, declared, lambda _: cut_off) as recovery:
+            [handled] = recovery.sweep()
+        assert problem in handled.problem
     recover()
     assert (ledger.get("k").state, bank.balance()) == ("committed", 100)
 
@@ -128,6 +130,8 @@ def test_a_slow_worker_keeps_its_action(ledger, deployment):
 
 
 def frozen(name, hook, args):
+    if not Path("/proc/self").exists():
+        needs.missing("seeing that a process has stopped needs /proc")
     worker = workers.start(workers.run_and_freeze, name, hook, args)
     stat = Path(f"/proc/{worker.pid}/stat")
     until(lambda: stat.read_text().rpartition(")")[2].split()[0] == "T", "the worker to freeze")

@@ -14,6 +14,7 @@ from killcord.actions import LeaseLost, Runner, open_ledger
 from killcord.actions.crashing import CrashingLedger
 from killcord.actions.recovery import Guards, Recovery
 from killcord.actions.states import AT_REST
+from killcord.testing import Sandbox
 from support.waiting import until
 
 LEASE = 0.1
@@ -77,7 +78,7 @@ def recover():
 
 def take_cards(number, times, barrier):
     action = replace(bank.tracked_take, max_conflicts=1000)
-    with Guard(f"clerk-{number}") as guard, Runner(guard) as runner:
+    with Sandbox("rules: {}") as box, Runner(box.guard(f"clerk-{number}")) as runner:
         barrier.wait(120)
         for turn in range(times):
             runner.run(action, {"count": 1}, key=f"{number}-{turn}")

@@ -9,6 +9,7 @@ import pytest
 from killcord.cli import sources
 from killcord.log.control import MARKER_KEY
 from killcord.log.protocol import Record, Topic
+from killcord.log.sqlite import SqliteLog
 from killcord.traces import read_deployment
 from support.deployment import run_cli
 from support.kafka import fresh_url
@@ -95,9 +96,9 @@ def test_progress_is_drawn_on_a_terminal_and_then_wiped(bursts, capsys, monkeypa
     assert re.fullmatch(r"(\r\x1b\[KReading \[#{30}\] 100%)+\r\x1b\[K", capsys.readouterr().err)
 
 
-def test_a_deployments_range_goes_by_receipt(embedded, warnings):
-    deployment = embedded(LIMIT)
-    log = deployment.log
+def test_a_deployments_range_goes_by_receipt(tmp_path, warnings, request):
+    log = SqliteLog(tmp_path / "log.sqlite")
+    request.addfinalizer(log.close)
 
     def send(*values, key=b"billing"):
         log.append([Record(Topic.EVENTS, 0, key, value) for value in values])

@@ -75,6 +75,17 @@ def test_reused_call_ids_are_not_taken_for_resends(write, read):
     assert [(finding.rule, finding.call) for finding in findings] == [("loop", 5)]
 
 
+def test_ids_stay_apart_within_one_second_and_across_a_sessions_files(write, read):
+    step = {"source": "agent", "tool_calls": [{"tool_call_id": "a", "function_name": "ls"}]}
+    answered = step | {"timestamp": T1, "observation": {"results": [{"content": "a b"}]}}
+    parts = {"1.json": [step], "2.json": [step], "3.json": [answered, answered]}
+    run = {"agent": {"name": "shop"}, "session_id": "s"}
+    replay = Replay(load_policy("default"))
+    for event in read(*(write(name, [run | {"steps": steps}]) for name, steps in parts.items())):
+        replay.feed(event)
+    assert replay.agents["shop"].calls == 4
+
+
 def test_a_missing_result_holds_nothing_up_and_a_stray_one_is_kept(write, read):
     lines = [claude_line("assistant", T1, [use(f"c{n}", "ls", {})]) for n in range(2100)]
     *attempts, stray = read(write("t.jsonl", [*lines, claude_line("user", T2, [answer("c0", "late")])]))
@@ -116,6 +127,7 @@ def test_one_bad_span_need_not_cost_the_rest():
     [
         ({"input.value": "{'q': 'x', 'all': True}"}, {"q": "x", "all": True}),
         ({"tool.parameters": '{"q": "x"}'}, {"q": "x"}),
+        pytest.param({"input.value": "[" * 900 + "]" * 900}, "[" * 900 + "]" * 900, id="too deep"),
         ({"input.value": "__REDACTED__", "tool.parameters": '{"properties": {"q": {}}}'}, None),
         ({"gcp.vertex.agent.tool_call_args": "{}", "gcp.vertex.agent.tool_response": "{}"}, None),
     ],

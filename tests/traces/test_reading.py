@@ -146,7 +146,7 @@ def test_bombs_are_refused_under_a_memory_cap(write):
         "nested too deeply": b'{"messages": ' + b"[" * 10**6,
         "64 levels deep": good + b'{"agent": "a", "tool": "x", "args": ' + b"[" * 100 + b"]" * 100 + b"}",
         "too many digits": b"[" + b"9" * 10**6 + b"]",
-        "field larger": b'tool\n"' + b"x\n" * 10**6,
+        "row is longer": b"tool\n" + (b"," * 1000 + b'"\n"') * 10**4,
     }
     paths = [write(str(number), bomb) for number, bomb in enumerate(bombs.values())]
     done = subprocess.run([sys.executable, "-c", UNDER_A_CAP, *paths], capture_output=True, text=True, check=True)

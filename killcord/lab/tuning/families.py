@@ -1,7 +1,7 @@
 """Agents that are short-lived, or one of many, are known by the start of their names."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Final
 
@@ -19,9 +19,9 @@ def prefixes(names: Iterable[str]) -> dict[str, str]:
     {'ci/fix-tests': 'ci/', 'ci/lint': 'ci/',
      'web-worker-7': 'web-worker-', 'web-worker-a3f': 'web-worker-', 'web-worker-main': 'web-worker-'}
     """
-    names, seen, shared = sorted(names), set(), set()
-    for match in filter(None, map(_PREFIX.match, names)):
-        (shared if match[0] in seen else seen).add(match[0])
+    names = sorted(names)
+    uses = Counter(match[0] for match in map(_PREFIX.match, names) if match)
+    shared = {prefix for prefix, times in uses.items() if times > 1}
     lengths = sorted({len(prefix) for prefix in shared})
     found = ((name, next((name[:n] for n in lengths if name[:n] in shared), None)) for name in names)
     return {name: prefix for name, prefix in found if prefix}

@@ -7,6 +7,8 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
+from killcord.detectors.cusum import Cusum
+from killcord.detectors.ewma import Ewma
 from killcord.detectors.rate import RateRule
 from killcord.lab.tuning.baseline import choose_shape, fit_baseline
 from killcord.lab.tuning.delays import Delays, measure_delays
@@ -18,6 +20,8 @@ from killcord.lab.tuning.traffic import Calls, Traffic
 
 FEWEST_CALLS: Final = 50
 FITTED_SHARE: Final = 0.7
+
+_DEFAULTS: Final = {rule.kind: rule.threshold for rule in (Ewma(), Cusum())}
 
 
 class Alarm(NamedTuple):
@@ -84,7 +88,7 @@ def _fit(
     for template in templates:
         rule = replace(template, baseline=rates, spread=spread)
         scores = score(rule, agents)
-        threshold = threshold_for(scores.peaks(before=cut), allowed, cautious=type(rule).threshold)
+        threshold = threshold_for(scores.peaks(before=cut), allowed, cautious=_DEFAULTS[rule.kind])
         rules.append(replace(rule, threshold=threshold))
         rows = scores.alarms(threshold)
         alarms += [Alarm(agents[scores.agents[row]].agent, rule.name, float(scores.starts[row])) for row in rows]

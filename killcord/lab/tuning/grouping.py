@@ -77,7 +77,8 @@ def _traits(unit: Sequence[Calls]) -> Floats:
     part = index * 300 % DAY * _PARTS_OF_DAY // DAY
     # One bucket at the overall rate stands in for a part of the day that has no calls.
     by_part = (np.bincount(part, counts, _PARTS_OF_DAY) / 5 + rate) / (np.bincount(part, None, _PARTS_OF_DAY) + 1)
-    return np.log(np.array([rate, spread, *by_part]))
+    traits: Floats = np.log([rate, spread, *by_part])
+    return traits
 
 
 def _name_clusters(clusters: list[list[Calls]], taken: tuple[str, ...], names: set[str]) -> list[Group]:

@@ -65,7 +65,7 @@ def tune(
     are grouped by how they behave. `exclude` has known incidents. A suggested limit is `headroom` times the peak.
 
     >>> from killcord.records.events import Call
-    >>> calls = (Call(agent="billing", tool="read", args=n, ts=1772409600 + 20 * n) for n in range(5000))
+    >>> calls = (Call(agent="billing", tool="read", args=n, ts=1772409600 + 20 * n) for n in range(4320))
     >>> tuning = tune(calls, "1/week")
     >>> tuning.policy.rules["drift"].baseline, tuning.is_confirmed
     ((3.0,), False)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
 from killcord.records.events import Event
+from killcord.records.payloads import digest_of
 from killcord.traces.shapes import Object, as_object, decoded, name_in, object_in, objects_in, text_of
 from killcord.traces.source import Source
 from killcord.traces.transcript import Transcript
@@ -16,10 +17,11 @@ def recognises(record: Object) -> bool:
 
 
 def read(values: Iterable[Any], source: Source) -> Iterator[Event]:
-    for trajectory in map(as_object, source.flattened(values)):
+    for number, trajectory in enumerate(map(as_object, source.flattened(values))):
+        part = f"{digest_of(source.name, number)[:8]}-"
         agent = source.agent or name_in(object_in(trajectory, "agent"), "name") or source.name
         session = name_in(trajectory, "session_id", "trajectory_id") or source.name
-        yield from _read_trajectory(trajectory, Transcript(agent, session), source)
+        yield from _read_trajectory(trajectory, Transcript(agent, session, part=part), source)
 
 
 def _read_trajectory(trajectory: Object, transcript: Transcript, source: Source) -> Iterator[Event]:
@@ -33,7 +35,7 @@ def _read_trajectory(trajectory: Object, transcript: Transcript, source: Source)
     yield from transcript.rest()
     for number, child in enumerate(source.numbered("sub-agent", objects_in(trajectory, "subagent_trajectories")), 1):
         name = f"{session}/{name_in(child, 'trajectory_id') or number}"
-        yield from _read_trajectory(child, Transcript(transcript.agent, name, session), source)
+        yield from _read_trajectory(child, Transcript(transcript.agent, name, session, part=transcript.part), source)
 
 
 def _add(transcript: Transcript, step: Object, turn: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Final
 
 from killcord.records.events import Call, Event, Message
@@ -85,7 +86,8 @@ def _related(nodes: dict[str, _Node]) -> Iterator[Event]:
         named = next((one.session for one in reversed([node, *ancestors]) if one.session), None)
         top = (named or sessions.get(node.trace) or node.trace)[:400]
         # What happens beneath a tool call is a sub-agent's doing.
-        lineage = [*(f"{top}/{digest_of(one.call.id)[:12]}" for one in ancestors if one.call), top]
+        above = islice(filter(None, (one.call for one in ancestors)), 2)
+        lineage = [*(f"{top}/{digest_of(call.id)[:12]}" for call in above), top]
         for event in node.events:
             event.session, event.parent = lineage[0], lineage[1] if len(lineage) > 1 else None
             if isinstance(event, Message) and event.parent:

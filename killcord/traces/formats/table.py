@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import Final, NamedTuple
 
 from killcord.records.events import Event
-from killcord.records.wire import MAX_EVENT_BYTES, BadEvent
+from killcord.records.wire import BadEvent
 from killcord.traces.building import build_event
 from killcord.traces.shapes import Object, decoded
 from killcord.traces.source import Source
 from killcord.traces.spellings import seconds_in
+
+MAX_ROW_BYTES: Final = 4_000_000
 
 _HEADER_WITHIN: Final = 20
 _OTHER_NAMES: Final = {
@@ -42,7 +44,7 @@ def find_header(line: bytes, source: Source) -> Header | None:
     for _ in range(_HEADER_WITHIN):
         for delimiter in ",;\t|":
             cells = source.text_of(line).split(delimiter, 1000)
-            names = [re.sub(r"[ -]", "_", cell.strip().strip('"').strip().lower()[:100]) for cell in cells]
+            names = list(map(_column_name, cells))
             if any(_FIELDS.get(name) == "tool" for name in names):
                 if b"\r" in line.strip():
                     raise BadEvent("its lines end in a bare carriage return; save it again as CSV UTF-8")
@@ -51,17 +53,36 @@ def find_header(line: bytes, source: Source) -> Header | None:
     return None
 
 
+def _column_name(cell: str) -> str:
+    return cell[:100].strip().strip('"').strip().lower().replace(" ", "_").replace("-", "_")
+
+
 def read(header: Header, source: Source) -> Iterator[Event]:
     columns = _columns(header.names, source)
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_EVENT_BYTES))
-    lines = map(source.text_of, iter(source.next_line, b""))
+    for row in _rows(source, header.delimiter):
+        cells = [cell.strip() for cell in row]
+        if any(cells[len(header.names) :]):
+            raise BadEvent(f"the row has more cells than the header; quote any that hold {header.delimiter!r}")
+        # Files that were joined repeat the header.
+        if any(cells) and list(map(_column_name, cells)) != header.names:
+            yield _event_of({field: row[at] for field, at in columns.items() if at < len(row)}, source)
+
+
+def _rows(source: Source, delimiter: str) -> Iterator[list[str]]:
+    size = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        while line := source.next_line():
+            if (size := size + len(line)) > MAX_ROW_BYTES:
+                raise BadEvent(f"the row is longer than the limit of {MAX_ROW_BYTES:,} bytes; is a quote left open?")
+            yield source.text_of(line)
+
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     try:
-        for row in csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True):
-            cells = [cell.strip() for cell in row]
-            if any(cells[len(header.names) :]):
-                raise BadEvent(f"the row has more cells than the header; quote any that hold {header.delimiter!r}")
-            if any(cells) and [cell.lower().replace(" ", "_") for cell in cells] != header.names:
-                yield _event_of({field: row[at] for field, at in columns.items() if at < len(row)}, source)
+        for row in csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True):
+            yield row
+            size = 0
     except csv.Error as error:
         source.line -= "end of data" in str(error)
         raise BadEvent(f"not valid CSV: {error}") from None

@@ -1,0 +1,201 @@
+import json
+import time
+from dataclasses import replace
+
+import pytest
+
+from actions import bank
+from actions.people import answer, in_background, next_hold, one_database
+from killcord import Killed
+from killcord.actions import NeedsReview, Runner
+from killcord.actions.record import Proposal, id_of
+from killcord.actions.states import Signal
+from killcord.log.protocol import Topic
+from killcord.records.times import format_time
+from support.deployment import run_cli
+from support.waiting import until
+
+APP = ("--app", "actions.bank")
+
+
+@pytest.fixture
+def runner(deployment, ledger):
+    return Runner(deployment.guard("billing"), ledger)
+
+
+def to_bob(amount):
+    return {"to": "bob", "amount": amount}
+
+
+def rollback(*options, since="1h"):
+    return run_cli("actions", "rollback", "--agent", "billing", "--since", since, *APP, *options)
+
+
+def rows(result):
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def on_audit_trail(deployment, *words):
+    return any(all(word.encode() in entry.value for word in words) for entry in deployment.log.read(Topic.AUDIT))
+
+
+def test_rollback_previews_then_undoes_last_first_and_lists_the_rest(runner, deployment, ledger):
+    runner.run(bank.transfer, to_bob(1), key="before")
+    since = format_time(until(lambda: (now := time.time()) > ledger.get("before").acted + 0.002 and now) - 0.001)
+    Runner(deployment.guard("support"), ledger).run(bank.transfer, to_bob(2), key="another agent's")
+    runner.run(bank.transfer, to_bob(10), key="direct")
+    wiring = in_background(runner.run, bank.wire, to_bob(20), key="wire")
+    answer(deployment, next_hold(deployment), target="bob")
+    wiring.result()
+    runner.run(bank.cheque, to_bob(40), key="cheque")
+    runner.run(bank.pay, to_bob(80), key="compensated")
+    runner.run(bank.async_transfer, to_bob(160), key="async")
+    deployment.operator.kill("billing", reason="a test")
+
+    preview = rollback(since=since)
+    assert "LEFT: it cannot be undone" in preview.stdout
+    assert "Add --yes" in preview.stdout
+    assert (preview.exit_code, bank.balance()) == (0, 313)
+
+    done = rollback("--yes", "--json", "--reason", "a spree", since=since)
+    assert [(row["key"], row["state"]) for row in rows(done)] == [
+        ("async", "rolled-back"),
+        ("compensated", "rolled-back"),
+        ("cheque", "needs-review"),
+        ("wire", "committed"),
+        ("direct", "rolled-back"),
+    ]
+    assert "ring the bank" in rows(done)[2]["problem"]
+    assert (done.exit_code, bank.balance()) == (1, 63)
+    until(lambda: on_audit_trail(deployment, "rollback", "a spree", ledger.get("direct").id))
+    assert [row["key"] for row in rows(rollback("--yes", "--json", since=since))] == ["cheque", "wire"]
+    assert bank.balance() == 63
+
+
+@one_database
+def test_rollback_since_a_kill_covers_the_calls_that_its_rule_counted_and_no_limit_stops_it(embedded, ledger):
+    deployment = embedded("rules: {calls: {kind: limit, max: 4, per: 10m, then: kill}}")
+    runner = Runner(deployment.guard("billing"), ledger)
+    for number in range(4):
+        runner.run(bank.transfer, to_bob(10), key=str(number))
+    with pytest.raises(Killed) as killed:
+        runner.run(bank.transfer, to_bob(10), key="one too many")
+    deployment.finding("calls")
+    result = rollback("--yes", since=killed.value.kill.id)
+    assert (result.exit_code, result.stderr, bank.balance()) == (0, "", 0)
+    assert "has no finding f-0" in rollback(since="f-0").stderr
+
+
+@one_database
+def test_a_failed_undo_pauses_the_rollback_and_alerts(runner, deployment, ledger):
+    for amount in (1, 2, 4):
+        runner.run(bank.transfer, to_bob(amount), key=str(amount))
+    deployment.operator.kill("billing", reason="a test")
+    bank.fail(None, 403)
+    result = rollback("--yes", "--json")
+    assert [row["state"] for row in rows(result)] == ["rolled-back", "needs-review", "committed"]
+    assert (result.exit_code, bank.balance()) == (1, 3)
+    assert ledger.get("2").id in deployment.finding("rollback-failed").message
+
+
+def left_in_flight(ledger, key, amount, *, landed):
+    fields = {"agent": "billing", "action": "transfer", "args": to_bob(amount), "undo": "direct"}
+    record = ledger.move(ledger.propose(Proposal(id=id_of(key), key=key, **fields), 60), Signal.APPROVE, 60)
+    ledger.move(record, Signal.SEND, None)
+    if landed:
+        bank.request("POST", "transfers", to_bob(amount), idempotency_key=record.id)
+
+
+def test_rollback_asks_about_what_was_in_flight_and_sends_none_of_it(deployment, ledger):
+    left_in_flight(ledger, "landed", 1, landed=True)
+    left_in_flight(ledger, "lost", 2, landed=False)
+    result = rollback("--yes", "--json")
+    assert {row["key"]: row["state"] for row in rows(result)} == {"landed": "rolled-back", "lost": "abandoned"}
+    assert "is not killed" in result.stderr
+    assert [write["method"] for write in bank.writes()] == ["POST", "DELETE"]
+
+
+@one_database
+def test_recover_finishes_what_has_lapsed(deployment, ledger):
+    left_in_flight(ledger, "landed", 1, landed=True)
+    left_in_flight(ledger, "lost", 2, landed=False)
+    assert "--app" in run_cli("actions", "recover").stderr
+    assert "No lease" in run_cli("actions", "recover", *APP, "--agent", "support").stdout
+    result = run_cli("actions", "recover", *APP, "--json")
+    assert (result.exit_code, [row["state"] for row in rows(result)], bank.balance()) == (0, ["committed"] * 2, 3)
+
+
+def in_doubt(runner, key="k", to="bob"):
+    bank.fail("drop", reads=[None, 403])
+    with pytest.raises(NeedsReview):
+        runner.run(bank.transfer, {"to": to, "amount": 5}, key=key)
+
+
+@one_database
+@pytest.mark.parametrize("verdict", ["committed", "rolled-back", "retry"])
+def test_resolve_settles_an_action_and_goes_on_the_audit_trail(runner, deployment, ledger, verdict):
+    in_doubt(runner)
+    command = ("actions", "resolve", "k", "--as", verdict, "--reason", f"I looked: {verdict}")
+    assert run_cli(*command).exit_code == 0
+    until(lambda: on_audit_trail(deployment, f"I looked: {verdict}", ledger.get("k").id))
+    assert ledger.history(ledger.get("k"))[-1].by == deployment.operator.name
+    run_cli("actions", "recover", *APP)
+    assert (ledger.get("k").state, bank.balance()) == ("committed" if verdict == "retry" else verdict, 5)
+    assert "only an action that needs review" in run_cli(*command).stderr
+
+
+@one_database
+@pytest.mark.parametrize("key", ["missing", "monitor"])
+def test_rollback_and_resolve_need_an_operators_key(runner, deployment, ledger, monkeypatch, key):
+    runner.run(bank.transfer, to_bob(1), key="done")
+    in_doubt(runner)
+    monkeypatch.setenv("KILLCORD_OPERATOR_KEY", str(deployment.home.path / f"{key}.key"))
+    for result in (rollback("--yes"), run_cli("actions", "resolve", "k", "--as", "committed", "--reason", "trust me")):
+        assert result.exit_code == 1
+        assert "key" in result.stderr
+    assert (ledger.get("k").state, bank.balance()) == ("needs-review", 6)
+
+
+@one_database
+def test_list_and_show_keep_an_agents_text_as_text(runner):
+    hostile = "\x1b[2J\nforged"
+    runner.run(replace(bank.transfer, read=lambda step, **_: hostile), to_bob(1), key=hostile)
+    in_doubt(runner)
+    assert [row["key"] for row in rows(run_cli("actions", "list", "--json"))] == ["k", hostile]
+    assert len(run_cli("actions", "list", "--state", "needs-review").stdout.splitlines()) == 1
+    shown = run_cli("actions", "show", id_of(hostile)).stdout
+    assert "\x1b" not in shown
+    assert "\nforged" not in shown
+    assert rows(run_cli("actions", "show", "k", "--json"))[0]["history"][-1]["state"] == "needs-review"
+    assert "one of: proposed" in run_cli("actions", "list", "--state", "done").stderr
+    assert "has no action nope" in run_cli("actions", "show", "nope").stderr
+
+
+def test_a_wrong_ledger_is_an_error_and_not_an_empty_list():
+    assert "there is no ledger at" in run_cli("actions", "list").stderr
+
+
+def rehearse(name, *options):
+    return run_cli("actions", "rehearse", name, "--app", "actions.flawed", "--args", json.dumps(to_bob(5)), *options)
+
+
+def test_rehearse_passes_a_sound_action():
+    result = rehearse("transfer", "--measure", "balance", "--json")
+    assert [(row["once"], row["undone"]) for row in rows(result)] == [(True, True)] * 10
+    assert (result.exit_code, bank.balance(), len(bank.writes())) == (0, 0, 20)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "last_line"),
+    [
+        ("forgetful", (), "before recording verifying      NO    -       its effect ran 2 times"),
+        ("forgetful", ("--measure", "balance"), "the measure moved by 10, and by 5 in a clean run"),
+        ("trusting", (), "after recording in-flight       NO    -       its effect ran 0 times"),
+        ("short_changed", ("--measure", "balance"), "yes   NO      the target was 0, and is 1 after the undo"),
+    ],
+    ids=range(4),
+)
+def test_rehearse_finds_the_flaw(name, options, last_line):
+    result = rehearse(name, *options)
+    assert result.exit_code == 1
+    assert result.stdout.splitlines()[-1].endswith(last_line)
