@@ -3,20 +3,10 @@
 import sys
 from typing import TYPE_CHECKING
 
+from killcord.records.payloads import printable as printable
+
 if TYPE_CHECKING:
     from rich.console import Console
-
-
-def printable(text: object) -> str:
-    r"""One line with no control characters, so that it cannot move the cursor, forge a line or reverse the text.
-
-    >>> print(printable("ok\n\x1b[2Jbilling was revived"))
-    ok\n\x1b[2Jbilling was revived
-    """
-    line = str(text)
-    if line.isprintable():
-        return line
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in line)
 
 
 def say(text: object = "") -> None:

@@ -60,3 +60,15 @@ def shorten(text: str, length: int = 80) -> str:
     'a long …'
     """
     return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def printable(text: object) -> str:
+    r"""One line with no control characters, so that it cannot move the cursor, forge a line or reverse the text.
+
+    >>> print(printable("ok\n\x1b[2Jbilling was revived"))
+    ok\n\x1b[2Jbilling was revived
+    """
+    line = str(text)
+    if line.isprintable():
+        return line
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in line)
