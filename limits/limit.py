@@ -94,6 +94,11 @@ class Limit(Rule[LimitState]):
         if caused or state.exceeded:
             state.window, state.exceeded = Window(), False
 
+    def load(self, state: LimitState, now: float) -> float:
+        """How much of `max` is used up, for a chart."""
+        load = state.window.load(round(now * _MICRO), self._width)
+        return load / _NANO if self.sum else load
+
     def _add(self, state: LimitState, amount: int, now: float) -> Hit | None:
         load, span = state.window.add(round(now * _MICRO), amount, self._width)
         if load <= self._allowed:

@@ -44,6 +44,10 @@ class Window:
             self._coarsen()
         return fullest
 
+    def load(self, at: int, width: int) -> int:
+        """The sum of the amounts in the window that ends at this time."""
+        return self.totals[bisect_right(self.times, at)] - self.totals[bisect_right(self.times, at - width)]
+
     def remove(self, at: int, amount: int) -> None:
         """Take back the entry that was last added at this time."""
         index = bisect_right(self.times, at) - 1
