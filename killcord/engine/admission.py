@@ -32,6 +32,7 @@ def admit(turn: Turn, plan: Plan, call: Call, attempt: Attempt, hits: Hits | Non
     if call.refused or (refusal and waits):
         attempt.refused = True
         agent.refused += 1
+        agent.refused_by = refusal.rule if refusal else call.refused
         plan.take_back(agent, session, call, attempt)
         breakers.end_probes(turn, attempt, None)
     if refusal and refusal.strike != "none" and refusal.response in ("refuse", "open"):
@@ -42,6 +43,7 @@ def admit(turn: Turn, plan: Plan, call: Call, attempt: Attempt, hits: Hits | Non
 
 def refuse_halted(turn: Turn, call: Call, attempt: Attempt, kill: Kill) -> None:
     turn.agent.refused += 1
+    turn.agent.refused_by = _refusal_of(kill).rule
     if call.confirm and call.id is not None:
         turn.outputs.append(_verdict(turn, call, attempt, _refusal_of(kill), None))
 

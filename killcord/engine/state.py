@@ -76,5 +76,7 @@ class AgentState(ScopeState):
     """The evicted sessions that held something which must not be forgotten."""
     tripped: Apart[set[str]] = field(default_factory=set)
     """The sessions that have a breaker."""
+    refused_by: Apart[str | None] = field(default=None, compare=False)
+    """The rule behind the latest refusal, for a replay to show."""
     changed: Apart[set[str] | None] = None
     """The sessions used or evicted since the last checkpoint, if anyone takes checkpoints."""
