@@ -55,13 +55,7 @@ class Standing:
         return self.control.halts.of_agent(self.agent)
 
     def halt_of(self, sessions: tuple[str, ...] = ()) -> Kill | None:
-        """What stops these sessions' calls. A quarantine counts until its redirect is confirmed."""
-        control = self.control
-        for kill in sorted(self.kills, key=lambda it: it.level != "kill"):
-            report = control.enforcement(kill, self.agent)
-            if kill.level == "kill" or report is None or report.action != "redirected":
-                return kill
-        return control.halts.stop_of(self.agent, sessions)
+        return self.control.halt_of(self.agent, sessions)
 
     def hello(self, now: float, lease: float, new_id: Callable[[], str]) -> Hello | None:
         """A hello, if one is due."""

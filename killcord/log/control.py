@@ -112,6 +112,14 @@ class ControlState:
         report = self.enforcements.get(kill.id, {}).get(agent)
         return report[0] if report else None
 
+    def halt_of(self, agent: str, sessions: Iterable[str] = ()) -> Kill | None:
+        """What stops these sessions' calls. A quarantine counts until its redirect is confirmed."""
+        for kill in sorted(self.halts.of_agent(agent), key=lambda it: it.level != "kill"):
+            report = self.enforcement(kill, agent)
+            if kill.level == "kill" or report is None or report.action != "redirected":
+                return kill
+        return self.halts.stop_of(agent, sessions)
+
     def _concerns(self, record: Kill | Revive | Enforcement) -> bool:
         return self._agent in (None, record.agent) or (not isinstance(record, Enforcement) and record.glob)
 
