@@ -118,6 +118,11 @@ class Guard:
         """The session of the enclosing `session` block."""
         return self._place(None, None)[0]
 
+    @property
+    def current_parent(self) -> str | None:
+        """The parent given to the enclosing `session` block."""
+        return self._place(None, None)[1]
+
     def message(self, role: str, text: object, *, session: str | None = None, parent: str | None = None) -> None:
         """Pass on what the `user`, `system` or `assistant` said, for the `taint`, `canary` and `repeat` rules."""
         session, parent = self._place(session, parent)
