@@ -17,7 +17,6 @@ from killcord.records.times import format_duration
 
 _MAX_ROWS: Final = 200
 _MAX_DETAILS: Final = 20
-_STALE_HEARTBEAT: Final = 10
 _COLOURS: Final = {"running": "green", "quarantined": "yellow", "killed": "bold red"}
 _VERBS: Final = {"kill": "killed", "quarantine": "quarantined", "stop": "stopped"}
 
@@ -48,9 +47,8 @@ def status(
     if agent and agent not in overview.statuses:
         complain(f"no agent called {agent} has reported")
     partitions = [partition_of(agent, len(overview.controls))] if agent else overview.controls
-    beats = [overview.heartbeat(partition) for partition in partitions]
-    if silent := sum(beat is None or now - beat.ts > _STALE_HEARTBEAT for beat in beats):
-        complain(f"no recent heartbeat on {silent} of {len(beats)} partitions: a monitor is down or behind")
+    if silent := len({*partitions} & {*overview.unwatched(now)}):
+        complain(f"no recent heartbeat on {silent} of {len(partitions)} partitions: a monitor is down or behind")
 
 
 def _show(views: list[AgentView], now: float) -> None:

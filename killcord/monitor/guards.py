@@ -9,7 +9,7 @@ from killcord.engine.state import GuardSeen, ScopeState
 from killcord.monitor.chain import Chain
 from killcord.records.control import BreakerChange, Welcome
 from killcord.records.events import Ack, Hello
-from killcord.records.status import AgentStatus, GuardStatus
+from killcord.records.status import LISTED_CONFIRMATIONS, AgentStatus, GuardStatus
 from killcord.records.times import EARLIEST
 
 _MAX_GUARDS: Final = 1000
@@ -80,7 +80,9 @@ class Greeter:
             breakers=_describe(agent, scopes, agent.clock)[:_MAX_LISTED],
             holds=[held.hold for held in agent.holds.values() if not held.approved],
             guards=[
-                GuardStatus(id=name, seen=guard.seen, kills=guard.kills[-5:], in_flight=guard.in_flight)
+                GuardStatus(
+                    id=name, seen=guard.seen, kills=guard.kills[-LISTED_CONFIRMATIONS:], in_flight=guard.in_flight
+                )
                 for name, guard in agent.guards.items()
             ],
         )

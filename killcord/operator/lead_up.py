@@ -1,7 +1,7 @@
 """What an agent did just before a finding, from the events topic."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from itertools import takewhile
 from typing import Any, Final, Literal
@@ -46,26 +46,26 @@ def lead_up(log: Log, finding: Finding, *, session: str | None, published: float
         return []
     partition = partition_of(finding.agent, log.partitions())
     end = log.offsets(Topic.EVENTS, since=published + _AFTERWARDS)[partition]
-    turned_away, steps = _turned_away(log, partition), []
+    rejected, steps = turned_away(log.read(Topic.DEAD_LETTERS, {partition: 0})), []
     for reach in _REACHES:
         with closing(log.read(Topic.EVENTS, {partition: max(0, end - reach)})) as entries:
-            judged = (it for it in takewhile(lambda it: it.offset < end, entries) if it.offset not in turned_away)
-            steps = _steps(_events_of(finding.agent, session, judged), finding, count)
+            judged = (it for it in takewhile(lambda it: it.offset < end, entries) if it.offset not in rejected)
+            steps = _steps(events_of(finding.agent, session, judged), finding, count)
         if len(steps) == count or reach >= end:
             break
     return steps
 
 
-def _turned_away(log: Log, partition: int) -> set[int | None]:
-    """Such as events that lacked the agent's credential, which would put words in its mouth."""
+def turned_away(dead_letters: Iterable[Entry]) -> set[int | None]:
+    """The offsets of rejected events. One that lacked the agent's credential would put words in its mouth."""
     offsets = set()
-    for entry in log.read(Topic.DEAD_LETTERS, {partition: 0}):
+    for entry in dead_letters:
         with suppress(ValidationError):
             offsets.add(DeadLetter.model_validate_json(entry.value).offset)
     return offsets
 
 
-def _events_of(agent: str, session: str | None, entries: Iterator[Entry]) -> Iterator[tuple[float, Event]]:
+def events_of(agent: str, session: str | None, entries: Iterable[Entry]) -> Iterator[tuple[float, Event]]:
     key = agent.encode()
     for entry in entries:
         if entry.key in (key, b""):
@@ -76,15 +76,15 @@ def _events_of(agent: str, session: str | None, entries: Iterator[Entry]) -> Ite
 
 
 def _steps(events: Iterator[tuple[float, Event]], finding: Finding, count: int) -> list[Step]:
-    steps: dict[object, Step] = {}  # by session and id, which also drops an event that was sent twice
+    steps: dict[object, Step] = {}
     reached = False
     for number, (ts, event) in enumerate(events):
-        key = (event.session, event.id or (event.guard and (event.guard, event.seq)) or number)
+        key = step_key(event, number)
         step = steps.get(key)
         if isinstance(event, Call | Message) and step is None:
             if reached or ts > (finding.ts or ts) + _ROUNDING:
                 continue
-            step = steps[key] = _step(ts, event)
+            step = steps[key] = step_of(ts, event)
             step.concerned = event.id is not None and (event.session or None, event.id) == (
                 finding.session,
                 finding.call_id,
@@ -92,12 +92,22 @@ def _steps(events: Iterator[tuple[float, Event]], finding: Finding, count: int) 
             reached = step.concerned and ts >= (finding.ts or ts) - _ROUNDING
             if len(steps) > count:
                 del steps[next(iter(steps))]
-        if step and isinstance(event, Outcome | FoldedCall) and (event.outcome or event.result is not None):
-            step.outcome, step.result = event.outcome, None if event.result is None else _text(event.result)
+        if step:
+            note_outcome(step, event)
     return list(steps.values())
 
 
-def _step(ts: float, event: Call | Message) -> Step:
+def step_key(event: Event, number: int) -> object:
+    """The same for a call, its outcome, and a copy of either that was sent twice. `number` is the event's alone."""
+    return event.session, event.id or (event.guard and (event.guard, event.seq)) or number
+
+
+def note_outcome(step: Step, event: Event) -> None:
+    if isinstance(event, Outcome | FoldedCall) and (event.outcome or event.result is not None):
+        step.outcome, step.result = event.outcome, None if event.result is None else _text(event.result)
+
+
+def step_of(ts: float, event: Call | Message) -> Step:
     common: dict[str, Any] = {"ts": ts, "session": event.session, "id": event.id}
     if isinstance(event, Message):
         return Step(type="message", name=event.role, text=_text(event.text), **common)

@@ -1,8 +1,10 @@
 """Where each agent stands: the monitor's statuses, with kills taken from the signed records themselves."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import cache, partial
 from typing import Final, Literal
 
 from pydantic import BaseModel, ValidationError
@@ -13,17 +15,23 @@ from killcord.log.protocol import Entry, Log, Topic
 from killcord.records.control import BreakerChange, Heartbeat, Hold, Kill
 from killcord.records.keyring import Untrusted, parse_envelope
 from killcord.records.signing import Trust
-from killcord.records.status import AgentStatus
+from killcord.records.status import LISTED_CONFIRMATIONS, AgentStatus, GuardStatus
 from killcord.records.times import Timestamp
 
 GUARD_SILENCE: Final = 180
 """Guards report once a minute. One that had been silent this long before a kill is not waited for."""
+
+STALE_HEARTBEAT: Final = 10
+
+Standing = Literal["requested", "killed", "quarantined", "waiting", "restricted", "running"]
+"""The gravest first. `waiting` has a held call, and `restricted` an open breaker or a stopped session."""
 
 
 class KillView(BaseModel, frozen=True):
     id: str
     agent: str
     """As the kill names it, which may be a glob."""
+    glob: bool
     level: str
     session: str | None
     rule: str | None
@@ -62,6 +70,7 @@ class Overview:
         self.statuses: dict[str, AgentStatus] = {}
         self.positions = {topic: dict.fromkeys(self.controls, 0) for topic in (Topic.CONTROL, Topic.STATUS)}
         self._heartbeats: dict[int, bytes] = {}
+        self.partition_of = cache(partial(partition_of, partitions=partitions))
 
     @classmethod
     def load(cls, log: Log, trust: Trust, agent: str | None = None) -> "Overview":
@@ -95,22 +104,41 @@ class Overview:
             return None
         return beat if isinstance(beat, Heartbeat) and beat.partition == partition else None
 
+    def unwatched(self, now: float) -> list[int]:
+        """The partitions whose monitor is down or behind."""
+        beats = {partition: self.heartbeat(partition) for partition in self.controls}
+        return [partition for partition, beat in beats.items() if beat is None or now - beat.ts > STALE_HEARTBEAT]
+
+    def kills(self) -> list[Kill]:
+        """Every kill, quarantine and stop in force, once."""
+        return list({kill.id: kill for it in self.controls.values() for kill in it.halts.active.values()}.values())
+
     def names(self) -> list[str]:
         """Every agent that has reported or is killed, and the glob of every kill of several."""
-        killed = (kill.agent for control in self.controls.values() for kill in control.halts.active.values())
-        return sorted({*self.statuses, *killed})
+        return sorted({*self.statuses, *(kill.agent for kill in self.kills())})
+
+    def standing(self, name: str, now: float) -> Standing:
+        """The gravest thing about an agent. It is cheap enough to ask of a whole fleet, as `view` is not."""
+        halts, status = self._control(name).halts, self.statuses.get(name)
+        if kills := halts.of_agent(name):
+            if status and not all(self._confirms(it, kill, name) for kill in kills for it in self._bound(kill, status)):
+                return "requested"
+            return "killed" if halts.kill_of(name) else "quarantined"
+        if status and any(hold.expires > now for hold in status.holds):
+            return "waiting"
+        return "restricted" if (status and status.breakers) or halts.stop_count(name) else "running"
 
     def view(self, name: str) -> AgentView:
-        control = self.controls[partition_of(name, len(self.controls))]
+        halts = self._control(name).halts
         status, now = self.statuses.get(name) or AgentStatus(agent=name), time.time()
-        globs = [kill for kill in control.halts.globs() if kill.agent == name]
-        kills = list({kill.id: kill for kill in (*control.halts.of_agent(name), *globs)}.values())
-        levels = {kill.level for kill in kills}
+        kills = {kill.id: self.kill_view(kill, [status]) for kill in halts.of_agent(name)}
+        kills |= {kill.id: self.kill_view(kill, self.covered(kill)) for kill in halts.globs() if kill.agent == name}
+        levels = {kill.level for kill in kills.values()}
         return AgentView(
             agent=name,
             state="killed" if "kill" in levels else "quarantined" if levels else "running",
-            kills=[_view(kill, status, control) for kill in kills],
-            stops=[_view(stop, status, control) for stop in control.halts.stops(name)],
+            kills=kills.values(),
+            stops=[self.kill_view(stop, [status]) for stop in halts.stops(name)],
             breakers=status.breakers,
             holds=[hold for hold in status.holds if hold.expires > now],
             seen=status.seen,
@@ -121,16 +149,40 @@ class Overview:
             guards=sum(guard.seen > now - GUARD_SILENCE for guard in status.guards),
         )
 
+    def covered(self, kill: Kill) -> list[AgentStatus]:
+        """The agents that a kill names, of those that have reported."""
+        if kill.glob:
+            return [status for name, status in self.statuses.items() if fnmatchcase(name, kill.agent)]
+        return [self.statuses[kill.agent]] if kill.agent in self.statuses else []
 
-def _view(kill: Kill, status: AgentStatus, control: ControlState) -> KillView:
-    guards = [guard for guard in status.guards if guard.seen > kill.ts - GUARD_SILENCE]
-    waiting = [guard.id for guard in guards if kill.id not in guard.kills]
-    enforcement = control.enforcement(kill, status.agent)
-    ended = enforcement is not None and enforcement.action == "ended"
-    return KillView(
-        **kill.model_dump(include={"id", "agent", "level", "session", "rule", "by", "reason", "ts", "finding"}),
-        state="confirmed" if ended or not waiting else "requested",
-        waiting_for=() if ended else waiting,
-        in_flight=() if ended else [tool for guard in guards for tool in guard.in_flight],
-        enforced=enforcement.action if enforcement else None,
-    )
+    def kill_view(self, kill: Kill, statuses: Sequence[AgentStatus]) -> KillView:
+        """A kill is confirmed once every guard of these agents has confirmed it."""
+        guards = [(status.agent, guard) for status in statuses for guard in self._bound(kill, status)]
+        waiting = [guard.id for name, guard in guards if not self._confirms(guard, kill, name)]
+        return KillView(
+            **kill.model_dump(include=set(KillView.model_fields)),
+            state="requested" if waiting else "confirmed",
+            waiting_for=waiting,
+            in_flight=[tool for _, guard in guards for tool in guard.in_flight],
+            enforced=self._enforced(kill, statuses[0].agent) if len(statuses) == 1 else None,
+        )
+
+    def _control(self, name: str) -> ControlState:
+        return self.controls[self.partition_of(name)]
+
+    def _enforced(self, kill: Kill, name: str) -> str | None:
+        enforcement = self._control(name).enforcement(kill, name)
+        return enforcement.action if enforcement else None
+
+    def _bound(self, kill: Kill, status: AgentStatus) -> list[GuardStatus]:
+        """The guards that a kill waits for."""
+        if self._enforced(kill, status.agent) == "ended":
+            return []
+        return [guard for guard in status.guards if guard.seen > kill.ts - GUARD_SILENCE]
+
+    def _confirms(self, guard: GuardStatus, kill: Kill, name: str) -> bool:
+        if kill.level != "stop" or len(guard.kills) < LISTED_CONFIRMATIONS or kill.id in guard.kills:
+            return kill.id in guard.kills
+        # Older stops drop off a full list, and a guard hears of them in order.
+        known = self._control(name).kills
+        return any(listed in known and known[listed][0].ts > kill.ts for listed in guard.kills)

@@ -1,6 +1,6 @@
 """What the monitor publishes about each agent, and about the events that it turned away."""
 
-from typing import Literal
+from typing import Final, Literal
 
 from pydantic import BaseModel
 
@@ -8,12 +8,14 @@ from killcord.records.control import BreakerChange, Hold
 from killcord.records.signing import Envelope
 from killcord.records.times import Timestamp
 
+LISTED_CONFIRMATIONS: Final = 5
+
 
 class GuardStatus(BaseModel, frozen=True):
     id: str
     seen: Timestamp
     kills: tuple[str, ...] = ()
-    """The kills that it has confirmed."""
+    """The latest kills that it has confirmed."""
     in_flight: tuple[str, ...] = ()
 
 
