@@ -44,16 +44,19 @@ class Tail:
                 audience.discard(listener)
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
-        positions = dict(self.positions)
+        positions, connected = dict(self.positions), True
         while not self._stopping.is_set():
             try:
                 with closing(self._log.follow(self._topic, dict(positions))) as batches:
                     while not self._stopping.is_set():
-                        if batch := next(batches):
+                        batch, connected = next(batches), True
+                        if batch:
                             positions |= {entry.partition: entry.offset + 1 for entry in batch}
                             loop.call_soon_threadsafe(self._spread, batch)
             except LogUnavailable as error:
-                _log.warning("Cannot follow the %s topic: %s", self._topic, error)
+                if connected:
+                    _log.warning("Cannot follow the %s topic: %s", self._topic, error)
+                connected = False
                 self._stopping.wait(1)
 
     def _spread(self, batch: list[Entry]) -> None:
