@@ -35,8 +35,12 @@ def headline(alert: Alert) -> str:
     """
     if not isinstance(alert, Finding):
         return f"{alert.agent} resolved ({alert.rule}): {alert.message}"
-    outcome = f"would get {alert.response}, in shadow" if alert.shadow else _OUTCOMES[alert.response]
-    return f"{alert.agent} {outcome} ({alert.rule}): {alert.message}"
+    return f"{alert.agent} {outcome_of(alert)} ({alert.rule}): {alert.message}"
+
+
+def outcome_of(finding: Finding) -> str:
+    """What follows the agent's name."""
+    return f"would get {finding.response}, in shadow" if finding.shadow else _OUTCOMES[finding.response]
 
 
 def summary(alerts: Iterable[Alert]) -> str:
