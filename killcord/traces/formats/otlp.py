@@ -32,16 +32,17 @@ def events_of_otlp(
     >>> [(call.agent, call.tool, call.args) for call in events_of_otlp(request, agent="billing")]
     [('billing', 'search', None)]
     """
-    events: list[Event] = []
+    nodes: list[_Node] = []
     for raw, resource in raw_spans(as_object(request, "an OTLP request")):
         try:
             span = parse_span(raw, resource)
             name = agent or agent_of(span) or name_in(span.attributes, "gen_ai.agent.name") or "unknown_service"
-            events += events_of(span, name)
+            nodes.append(_Node(span.trace, span.parent, span.end, None, events_of(span, name)))
         except BadEvent as error:
             if on_bad is None:
                 raise
             on_bad(error)
+    events = [event for node in _batched(nodes) for event in node.events]
     return sorted(events, key=lambda event: event.ts or 0.0)
 
 
@@ -80,8 +81,7 @@ def read(values: Iterable[Any], source: Source) -> Iterator[Event]:
 
 def _related(nodes: dict[str, _Node]) -> Iterator[Event]:
     sessions = {node.trace: node.session for node in nodes.values() if node.session}
-    batches: dict[str | None, tuple[str | None, float]] = {}
-    for node in sorted((node for node in nodes.values() if node.events), key=lambda node: node.events[0].ts or 0.0):
+    for node in _batched(nodes.values()):
         ancestors = list(_ancestors(node, nodes))
         named = next((one.session for one in reversed([node, *ancestors]) if one.session), None)
         top = (named or sessions.get(node.trace) or node.trace)[:400]
@@ -92,12 +92,18 @@ def _related(nodes: dict[str, _Node]) -> Iterator[Event]:
             event.session, event.parent = lineage[0], lineage[1] if len(lineage) > 1 else None
             if isinstance(event, Message) and event.parent:
                 event.role = "assistant"
+        yield from node.events
+
+
+def _batched(nodes: Iterable[_Node]) -> Iterator[_Node]:
+    """Those with events, in time order. Siblings that overlap in time were issued together."""
+    batches: dict[str | None, tuple[str | None, float]] = {}
+    for node in sorted((node for node in nodes if node.events), key=lambda node: node.events[0].ts or 0.0):
         if (call := node.call) and call.ts is not None and node.parent:
-            # Siblings that overlap in time were issued together.
             batch, busy_until = batches.get(node.parent, (None, 0.0))
             call.batch = batch if call.ts < busy_until else call.id
             batches[node.parent] = (call.batch, max(busy_until, node.end or 0.0))
-        yield from node.events
+        yield node
 
 
 def _ancestors(node: _Node, nodes: dict[str, _Node]) -> Iterator[_Node]:
