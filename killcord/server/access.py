@@ -22,6 +22,7 @@ Role = Literal["local", "agent", "enforcer", "operator"]
 """`local` is whoever shows nothing, where that is allowed."""
 
 _PASS_LIFE: Final = 300
+_ENROLL: Final = "send an agent's credential as a bearer token; get one with: killcord enroll AGENT"
 # Events are for operators alone: they hold every agent's arguments, and the policy with its canaries.
 _READABLE: Final[dict[Role, set[Topic]]] = {
     "local": {Topic.CONTROL, Topic.ALERTS, Topic.STATUS, Topic.CURSORS},
@@ -70,10 +71,14 @@ class Access:
             if scheme.lower() == "killcord":
                 return self._key_holder(base64.b64decode(token))
         except (KillcordError, ValueError) as error:
-            raise _unauthorized(str(error)) from None
+            raise unauthorized(str(error)) from None
         if scheme or self._needs_identity:
-            raise _unauthorized("send an agent's credential as a bearer token; get one with: killcord enroll AGENT")
+            raise unauthorized()
         return Caller("local")
+
+    def veil_key(self, agent: str) -> bytes:
+        """The same on every replica, so that hidden values stay equal. No agent's name has a line break."""
+        return hmac.digest(self._identity_key, f"veil\n{agent}".encode(), "sha256")
 
     def _agent(self, credential: Credential) -> Caller:
         if not hmac.compare_digest(Credential.issue(self._identity_key, credential.agent).secret, credential.secret):
@@ -95,5 +100,5 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _unauthorized(why: str) -> web.HTTPUnauthorized:
+def unauthorized(why: str = _ENROLL) -> web.HTTPUnauthorized:
     return web.HTTPUnauthorized(text=why, headers={"WWW-Authenticate": "Bearer"})

@@ -7,7 +7,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from killcord.log.protocol import LogUnavailable
-from killcord.server import reading, writing
+from killcord.server import asking, description, otlp, reading, writing
 from killcord.server.gateway import GATEWAY, Gateway
 
 MAX_BODY_BYTES: Final = 16_000_000
@@ -18,7 +18,8 @@ def create_app(gateway: Gateway) -> web.Application:
     app[GATEWAY] = gateway
     app.cleanup_ctx.append(gateway.lifetime)
     app.on_shutdown.append(_end_streams)
-    app.add_routes([*writing.routes, *reading.routes, web.get("/healthz", _health), web.get("/metrics", _metrics)])
+    app.add_routes([*asking.routes, *otlp.routes, *writing.routes, *reading.routes, *description.routes])
+    app.add_routes([web.get("/healthz", _health), web.get("/metrics", _metrics)])
     return app
 
 
@@ -29,6 +30,8 @@ async def _guard_rails(request: web.Request, handler: Handler) -> web.StreamResp
         return await handler(request)
     except LogUnavailable as error:
         raise web.HTTPServiceUnavailable(text=str(error), headers={"Retry-After": "1"}) from None
+    except web.RequestPayloadError:
+        raise web.HTTPBadRequest(text="the body is cut short, or is not in its Content-Encoding") from None
 
 
 async def _end_streams(app: web.Application) -> None:

@@ -1,21 +1,29 @@
 """What every route shares."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import groupby
+from operator import attrgetter
 from typing import Final
 
 from aiohttp import web
 
+from killcord.log.control import is_lasting
 from killcord.log.partitions import partition_of
-from killcord.log.protocol import Log, Record, Topic
+from killcord.log.protocol import Log, LogUnavailable, Record, Topic
 from killcord.monitor import metrics
+from killcord.records.events import Event
 from killcord.records.signing import Trust
 from killcord.records.status import DeadLetter
-from killcord.records.wire import BadEvent, parse_event
-from killcord.server.access import Access, Caller
+from killcord.records.wire import BadEvent, dump_event, parse_event
+from killcord.server.access import Access, Caller, unauthorized
+from killcord.server.partition import Partition
+from killcord.server.redaction import redacted
 from killcord.server.tail import Tail
 
 MAX_EVENTS: Final = 10_000
+MAX_QUESTIONS: Final = 1000
 
 
 class Gateway:
@@ -23,13 +31,24 @@ class Gateway:
         self.log, self.trust, self.access, self.is_healthy = log, trust, access, is_healthy
         self.partitions = log.partitions()
         self.is_closing = False
+        self.decoding = asyncio.Lock()
+        """Held while a large request is taken apart, so that its cost in memory is paid once at a time."""
+        self._known = [Partition(trust) for _ in range(self.partitions)]
+        self._questions = 0
         self._tails: dict[Topic, Tail] = {}
         self._opening = asyncio.Lock()
 
     async def lifetime(self, _app: web.Application) -> AsyncIterator[None]:
         control = await self.tail(Topic.CONTROL)
-        with control.heard_by(self.access.follow_keys, [0]):
-            self.access.follow_keys(self.log.read(Topic.CONTROL, {0: 0}))
+        with ExitStack() as stack:
+            stack.enter_context(control.heard_by(self.access.follow_keys, [0]))
+            for number, partition in enumerate(self._known):
+                stack.enter_context(control.heard_by(partition.hear, [number]))
+            history = (entry for entry in self.log.read(Topic.CONTROL) if is_lasting(entry.key))
+            for number, run in groupby(history, attrgetter("partition")):
+                entries = list(run)
+                self.access.follow_keys(entries)
+                self._known[number].hear(entries)
             yield
         await asyncio.gather(*(tail.stop() for tail in self._tails.values()))
 
@@ -40,11 +59,53 @@ class Gateway:
                 self._tails[topic].start()
             return self._tails[topic]
 
+    def partition_of(self, agent: str) -> Partition:
+        return self._known[partition_of(agent, self.partitions)]
+
+    def must_speak_for(self, agent: str, caller: Caller) -> None:
+        policy = self.partition_of(agent).policy
+        if not caller.may_speak_for(agent):
+            raise web.HTTPForbidden(text=f"the request does not carry the credential of {agent!r}")
+        if policy and policy.identity == "required" and not caller.credential:
+            raise unauthorized()
+
+    @contextmanager
+    def seat(self) -> Iterator[None]:
+        """A place among the calls that wait for an answer."""
+        if self._questions >= MAX_QUESTIONS:
+            raise LogUnavailable(f"{MAX_QUESTIONS:,} calls are already waiting for an answer")
+        self._questions += 1
+        try:
+            yield
+        finally:
+            self._questions -= 1
+
+    async def redact(self, events: Sequence[Event]) -> list[bytes]:
+        """Events that no guard has seen, made fit for the log."""
+        return await asyncio.to_thread(lambda: [dump_event(self._redacted(event)) for event in events])
+
+    async def report(self, event: Event, caller: Caller) -> None:
+        await self._publish_one((await self.redact([event]))[0], caller)
+
+    async def send(self, event: Event, caller: Caller) -> None:
+        """Like `report`, for an event that is already redacted."""
+        await self._publish_one(dump_event(event), caller)
+
     async def publish(self, events: Sequence[bytes], caller: Caller) -> dict[int, str]:
         """Append the sound events and dead-letter the rest. Returns the reason for each of those, by its index."""
         if len(events) > MAX_EVENTS:
             raise web.HTTPRequestEntityTooLarge(MAX_EVENTS, len(events), text=f"send at most {MAX_EVENTS:,} events")
         return await asyncio.to_thread(self._publish, events, caller)
+
+    async def _publish_one(self, event: bytes, caller: Caller) -> None:
+        for reason in (await self.publish([event], caller)).values():
+            raise web.HTTPBadRequest(text=reason)
+
+    def _redacted(self, event: Event) -> Event:
+        policy = self.partition_of(event.agent).policy
+        if policy is None:
+            raise LogUnavailable("no policy is in force yet to say what is private; start a worker")
+        return redacted(event, policy, self.access.veil_key(event.agent))
 
     def _publish(self, events: Sequence[bytes], caller: Caller) -> dict[int, str]:
         records, reasons = [], {}
