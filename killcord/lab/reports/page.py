@@ -1,0 +1,156 @@
+"""The page. It has no script and loads nothing, and its size does not depend on the number of events."""
+
+from collections.abc import Iterable, Iterator
+from importlib.resources import files
+from pathlib import Path
+from typing import Final
+from xml.etree.ElementTree import Element
+
+from killcord.engine import Replay
+from killcord.lab import charts
+from killcord.lab.inputs import PolicyLike, Trace, events_of, policy_of
+from killcord.lab.markup import Child, html_of, style, tag
+from killcord.lab.reports.recent import Censor, Glimpse
+from killcord.lab.reports.recorder import Incident, Recorder
+from killcord.policy import Policy
+from killcord.records.findings import SEVERITY, Response
+from killcord.records.payloads import shorten
+from killcord.traces.summary import Summary
+from killcord.traces.wording import MEANINGS, caveats, clock, counted, period
+
+MAX_SECTIONS: Final = 50
+MAX_LISTED: Final = 500
+
+_STYLE: Final = (files(__package__) / "page.css").read_text(encoding="utf-8")
+_NOTHING_ELSE: Final = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
+_RESPONSES: Final = {severity: response for response, severity in SEVERITY.items()}
+_UNFOLDED: Final = 3
+
+
+def report(trace: Trace, path: str | Path, policy: PolicyLike = "default", *, shadow: bool = False) -> Path:
+    """Replay a trace of any size, and write the page that `killcord replay --report` does."""
+    recorder, summary = Recorder(Replay(policy_of(policy), shadow=shadow)), Summary()
+    for event in summary.counting(events_of(trace)):
+        for finding in recorder.feed(event).findings:
+            summary.add(finding)
+    write_page(Path(path), recorder, summary, policy.digest[:8] if isinstance(policy, Policy) else str(policy))
+    return Path(path)
+
+
+def write_page(path: Path, recorder: Recorder, summary: Summary, policy_name: str) -> None:
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_NOTHING_ELSE),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"killcord replay: {counted(summary.findings.total(), 'finding')}"),
+        style(_STYLE + charts.STYLE),
+    )
+    page = tag("html", head, tag("body", tag("main", _Page(recorder, summary).parts(policy_name))), lang="en")
+    path.write_text(f"<!doctype html>\n{html_of(page)}\n", encoding="utf-8")
+
+
+class _Page:
+    def __init__(self, recorder: Recorder, summary: Summary) -> None:
+        self._recorder, self._summary, self._policy = recorder, summary, recorder.replay.policy
+        self._censor = Censor(self._policy)
+        gravest_first = sorted(summary.agents.items(), key=lambda it: (-it[1].severity, -it[1].findings, -it[1].calls))
+        self._agents = [name for name, _ in gravest_first]
+
+    def parts(self, policy_name: str) -> Iterator[Element]:
+        summary, agents = self._summary, self._agents
+        flagged = sum(bool(agent.findings) for agent in summary.agents.values())
+        found = f"{counted(summary.findings.total(), 'finding')} on {counted(flagged, 'agent')}"
+        yield tag("h1", found if flagged else "No rule fired" if summary.calls else "There were no tool calls")
+        what = f"{counted(summary.calls, 'call')} by {counted(len(agents), 'agent')}"
+        effect = f"{counted(sum(map(self._refused, agents)), 'call')} would not have run."
+        if self._policy.mode == "shadow":
+            effect = "In shadow nothing is blocked, so every rule saw every call."
+        yield tag("p", f'killcord replayed {what} under the policy "{policy_name}"{period(summary)}. {effect}')
+        for caveat in caveats(summary, self._policy):
+            yield tag("p", f"Warning: {caveat}.", class_="warning")
+        if flagged:
+            yield _table(("Rule", "#Findings", "#Agents", "Response"), self._rule_rows())
+        if len(agents) > 1:
+            heading = ("Agent", "#Calls", "#Refused", "#Findings", "Gravest")
+            yield _table(heading, map(self._agent_row, range(min(len(agents), MAX_LISTED))), look="agents")
+        if len(agents) > MAX_SECTIONS:
+            listed = f", and the first {MAX_LISTED} are listed" if len(agents) > MAX_LISTED else ""
+            shown = f"Of {len(agents):,} agents, the gravest {MAX_SECTIONS} are drawn{listed}. Choose others with "
+            yield tag("p", shown, tag("code", "--only GLOB"), ".", class_="soft")
+        for place, name in enumerate(agents[:MAX_SECTIONS]):
+            yield tag("section", self._section(name), id=f"agent-{place}")
+
+    def _refused(self, name: str) -> int:
+        return self._recorder.replay.agents[name].refused
+
+    def _rule_rows(self) -> Iterator[Element]:
+        findings, concerned = self._summary.findings, self._summary.concerned
+        for key in sorted(findings, key=lambda key: (-SEVERITY[key[1]], key[0])):
+            rule, response = key
+            meaning = tag("td", _badge(response), tag("span", f" {MEANINGS[response]}", class_="soft"))
+            yield tag("tr", tag("td", rule), _number(findings[key]), _number(len(concerned[key])), meaning)
+
+    def _agent_row(self, place: int) -> Element:
+        name = self._agents[place]
+        agent = self._summary.agents[name]
+        link = tag("a", name, href=f"#agent-{place}") if place < MAX_SECTIONS else name
+        numbers = map(_number, (agent.calls, self._refused(name), agent.findings))
+        gravest = _badge(_RESPONSES[agent.severity]) if agent.findings else None
+        return tag("tr", tag("td", link), numbers, tag("td", gravest))
+
+    def _section(self, name: str) -> Iterator[Element]:
+        agent, incidents, refused = self._summary.agents[name], self._recorder.incidents[name], self._refused(name)
+        facts = f"{counted(agent.calls, 'call')}, {refused:,} refused, {counted(agent.findings, 'finding')}"
+        yield tag("h2", name, " ", tag("small", facts, class_="soft"))
+        if timeline := self._recorder.timeline(name):
+            yield tag("figure", charts.draw(timeline, linked={incident.finding.id for incident in incidents}).svg)
+        gravest = sorted(incidents, key=lambda incident: -SEVERITY[incident.finding.response])[:_UNFOLDED]
+        for incident in incidents:
+            yield self._incident(incident, unfolded=incident in gravest)
+        if agent.findings > len(incidents):
+            more = (
+                f"And {counted(agent.findings - len(incidents), 'more finding')} of the same rules. To read them, use "
+            )
+            yield tag("p", more, tag("code", "--since"), " or ", tag("code", "--json"), ".", class_="soft")
+
+    def _incident(self, incident: Incident, *, unfolded: bool) -> Element:
+        finding, calls = incident
+        where = ", ".join(filter(None, [f"call {finding.call:,}", clock(finding.ts)]))
+        what = (_badge(finding.response), " ", tag("b", finding.rule), f" {self._censor.text(finding.message, 1000)} ")
+        heading = ("#Call", "Time", "Session", "Tool", "Arguments", "Result")
+        rows = (self._call_row(call, concerned=call.number == finding.call) for call in calls)
+        caption = f"The last {counted(len(calls), 'call')} that concern this rule"
+        # The id is inside, so that following a link to it unfolds the finding.
+        body = tag("div", _table(heading, rows, look="calls", caption=caption) if calls else None, id=finding.id)
+        summary = tag("summary", what, tag("span", where, class_="soft where"))
+        return tag("details", summary, body, open="" if unfolded else None)
+
+    def _call_row(self, call: Glimpse, *, concerned: bool) -> Element:
+        censor = self._censor
+        result: list[Child] = [tag("span", "error ", class_="blocks") if call.outcome == "error" else None]
+        result.append(censor.payload(call.result) or (call.outcome if call.outcome != "error" else None))
+        if call.refused_by:
+            result = [tag("span", f"refused by {call.refused_by}", class_="blocks")]
+        session = shorten(censor.text(call.session or ""), 24)
+        cells = (clock(call.ts)[11:], session, censor.text(call.tool), censor.payload(call.args), result)
+        return tag(
+            "tr", _number(call.number), (tag("td", it) for it in cells), class_="concerned" if concerned else None
+        )
+
+
+def _table(heading: Iterable[str], rows: Iterable[Element], look: str = "", caption: str = "") -> Element:
+    """A heading that begins with # is over numbers."""
+    cells = (tag("th", text.lstrip("#"), class_="number" if text[0] == "#" else None) for text in heading)
+    table = tag(
+        "table", tag("caption", caption) if caption else None, tag("thead", tag("tr", cells)), tag("tbody", rows)
+    )
+    return tag("div", table, class_=f"table {look}".strip())
+
+
+def _number(number: int) -> Element:
+    return tag("td", f"{number:,}", class_="number")
+
+
+def _badge(response: Response) -> Element:
+    return tag("span", response, class_=f"badge {'warns' if response == 'alert' else 'blocks'}")
