@@ -146,7 +146,7 @@ class Overview:
             refused=status.refused,
             findings=status.findings,
             sessions=status.sessions,
-            guards=sum(guard.seen > now - GUARD_SILENCE for guard in status.guards),
+            guards=live_guards(status, now),
         )
 
     def covered(self, kill: Kill) -> list[AgentStatus]:
@@ -186,3 +186,7 @@ class Overview:
         # Older stops drop off a full list, and a guard hears of them in order.
         known = self._control(name).kills
         return any(listed in known and known[listed][0].ts > kill.ts for listed in guard.kills)
+
+
+def live_guards(status: AgentStatus, now: float) -> int:
+    return sum(guard.seen > now - GUARD_SILENCE for guard in status.guards)

@@ -1,0 +1,67 @@
+"""The console's server: a page of static files, and the API that it polls."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from importlib.resources import files
+from pathlib import PurePath
+from typing import Final
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import ValidationError
+
+from killcord.console import access, orders, reading
+from killcord.console.board import BOARD, Board
+from killcord.errors import KillcordError, first_problem
+from killcord.log.protocol import LogUnavailable
+from killcord.operator import Operator
+from killcord.server.serving import in_background, listen
+
+_HOST: Final = "127.0.0.1"
+_MAX_BODY_BYTES: Final = 64_000
+_TYPES: Final = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+
+
+@contextmanager
+def serving_console(operator: Operator, *, port: int = 0, ledger: str | None = None) -> Iterator[str]:
+    """Serve from background threads, and give the link. Its token is in the fragment, which browsers do not send."""
+    token = secrets.token_urlsafe(32)
+    with listen(_HOST, port) as listener, closing(Board(operator, ledger)) as board:
+        link = f"http://{_HOST}:{listener.getsockname()[1]}/#token={token}"
+        with in_background(_create_app(board, token), listener):
+            yield link
+
+
+def _create_app(board: Board, token: str) -> web.Application:
+    app = web.Application(middlewares=[access.gate(token), _explain_errors], client_max_size=_MAX_BODY_BYTES)
+    app[BOARD] = board
+    app.cleanup_ctx.append(board.following)
+    app.on_response_prepare.append(access.harden)
+    app.add_routes([*_page(), *reading.routes, *orders.routes])
+    return app
+
+
+def _page() -> Iterator[web.RouteDef]:
+    """A route for each file, so that no request names a path on the disk."""
+    for file in files(__package__).joinpath("page").iterdir():
+        if kind := _TYPES.get(PurePath(file.name).suffix):
+            yield web.get("/" if file.name == "index.html" else f"/{file.name}", _serving(file.read_bytes(), kind))
+
+
+def _serving(body: bytes, kind: str) -> Handler:
+    async def serve(_request: web.Request) -> web.Response:
+        return web.Response(body=body, content_type=kind, charset="utf-8")
+
+    return serve
+
+
+@web.middleware
+async def _explain_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except ValidationError as error:
+        return web.Response(status=400, text=first_problem(error))
+    except KillcordError as error:
+        text = str(error).encode(errors="backslashreplace").decode()
+        return web.Response(status=503 if isinstance(error, LogUnavailable) else 409, text=text)

@@ -1,0 +1,55 @@
+"""What every route shares, kept current from the log. The overview and the alerts change only on the event loop."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import lru_cache, partial
+from typing import Final
+
+from aiohttp import web
+
+from killcord.alerts import Subscription
+from killcord.console.activity import Activity
+from killcord.console.alerts import KEPT_FOR, RecentAlerts
+from killcord.console.ledger import LedgerView
+from killcord.log.protocol import Topic
+from killcord.operator import Operator, Overview
+from killcord.server.tail import Listener, Tail
+
+_WATCHED_AGENTS: Final = 8
+_ORDERS_AT_ONCE: Final = 16
+
+
+class Board:
+    def __init__(self, operator: Operator, ledger: str | None) -> None:
+        log = operator.log
+        self.operator, self.operator_name = operator, operator.name
+        self.ledger = LedgerView(ledger)
+        self.activity_of = lru_cache(_WATCHED_AGENTS)(partial(Activity, log))
+        self.order_threads = ThreadPoolExecutor(_ORDERS_AT_ONCE)
+        """Apart from the rest, so that no slow read keeps a kill waiting."""
+        # The tails are placed before the history is read, so that nothing falls between the two.
+        tails = {topic: Tail(log, topic) for topic in (Topic.CONTROL, Topic.STATUS, Topic.ALERTS)}
+        self.overview = Overview.load(log, operator.trust)
+        self.alerts = RecentAlerts(Subscription(log, since=time.time() - KEPT_FOR, follow=False))
+        self._listeners: dict[Tail, Listener] = {
+            tail: self.alerts.hear if topic is Topic.ALERTS else partial(self.overview.update, topic)
+            for topic, tail in tails.items()
+        }
+
+    async def following(self, _app: web.Application) -> AsyncIterator[None]:
+        with ExitStack() as stack:
+            for tail, listener in self._listeners.items():
+                stack.enter_context(tail.heard_by(listener, tail.positions))
+                tail.start()
+            yield
+        await asyncio.gather(*(tail.stop() for tail in self._listeners))
+
+    def close(self) -> None:
+        self.order_threads.shutdown(wait=False, cancel_futures=True)
+        self.ledger.close()
+
+
+BOARD: Final = web.AppKey("board", Board)

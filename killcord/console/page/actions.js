@@ -1,0 +1,84 @@
+// The ledger of actions, and one action's history.
+
+import { watch } from "./api.js";
+import { resolveAction } from "./dialogs.js";
+import { h } from "./dom.js";
+import { agentLink, button, choices, empty, facts, loaded, panel, pill, table, timeAt } from "./parts.js";
+import { adjust, to } from "./places.js";
+import { quoted, sentence } from "./words.js";
+
+const TONES = { committed: "fine", "needs-review": "asking", "rolled-back": "plain", abandoned: "plain" };
+const FILTERS = ["needs-review", "proposed", "in-flight", "committed", "rolled-back"];
+const UNDONE = { direct: "Directly", compensate: "By a compensating action", "by-hand": "By a person", never: "It cannot be undone" };
+
+const labelOf = (state) => sentence(state.replace("-", " "));
+const statePill = (state) => pill({ label: labelOf(state), tone: TONES[state] ?? "warning" });
+
+export function actionsTable(rows, { withAgent = true } = {}) {
+  const row = ({ id, created, agent, action, args, state, undo, note }) =>
+    h(
+      "tr",
+      { key: id },
+      h("td", timeAt(created)),
+      withAgent && h("td", agentLink(agent)),
+      h(
+        "td",
+        h("a.name", { href: to("action", { id }), "data-row": true }, action),
+        " ",
+        h("code", args),
+        (note || undo === "never") && h("p.soft", note || "it cannot be undone"),
+      ),
+      h("td", statePill(state)),
+    );
+  return table("actions", ["Time", ...(withAgent ? ["Agent"] : []), "Action", "State"], rows.map(row));
+}
+
+/** An undo runs the actions' own code, which the console never loads. */
+export function rollbackHint(agent, kill) {
+  const command = `killcord actions rollback --agent=${quoted(agent)} --since=${kill.rule ? quoted(kill.id) : "1h"} --app=MODULE`;
+  return h("p.more", "To preview and undo them: ", h("code", command));
+}
+
+export function actionsPage({ agent, state }) {
+  const source = watch("actions", { agent, state }, { every: 2, keep: true });
+  const list = ({ rows, more, absent }) => [
+    rows.length ? actionsTable(rows) : empty(absent ? `${sentence(absent)}.` : "No action matches."),
+    more && h("p.more", `These are the latest ${rows.length}. For more: `, h("code", "killcord actions list --limit 1000")),
+  ];
+  return [
+    h("div.title", h("h1", "Actions", agent && [" of ", agentLink(agent)]), agent && button("Show all", () => adjust({ agent: null }))),
+    h("div.filters", choices("State", "state", [["", "All"], ...FILTERS.map((it) => [it, labelOf(it)])])),
+    h("div.panel", loaded(source, list)),
+  ];
+}
+
+export function actionPage({ id }) {
+  const line = ({ ts, state, by, note }) =>
+    h("tr", h("td", timeAt(ts)), h("td", statePill(state)), h("td", note), h("td.soft", by));
+  return loaded(watch("action", { id }, { every: 2 }), (action) => [
+    h(
+      "div.title",
+      h("h1", h("span.name", action.action), " by ", agentLink(action.agent)),
+      statePill(action.state),
+      action.state === "needs-review" && h("div.buttons", button("Resolve", () => resolveAction(action), "primary")),
+    ),
+    action.note && h("p.lead", action.note),
+    facts([
+      ["Key", h("code", action.key)],
+      ["Id", h("code", action.id)],
+      ["Session", action.session],
+      ["Undone", UNDONE[action.undo]],
+      ["ETag read", action.etag && h("code", action.etag)],
+      ["Part of", action.parent && h("a", { href: to("action", { id: action.parent }) }, action.parent)],
+    ]),
+    h(
+      "div.columns",
+      h(
+        "div.stack",
+        panel("History", null, table("history", ["Time", "State", "Note", "By"], action.history.map(line))),
+        action.children.length > 0 && panel("Its steps and compensations", null, actionsTable(action.children, { withAgent: false })),
+      ),
+      h("div.stack", action.values.map(([label, text]) => panel(label, null, h("pre", text)))),
+    ),
+  ]);
+}

@@ -1,0 +1,132 @@
+// An agent's charts and calls.
+
+import { now, watch } from "./api.js";
+import { stopSession } from "./dialogs.js";
+import { h } from "./dom.js";
+import { choices, empty, loaded, panel, table, timeAt } from "./parts.js";
+import { here } from "./places.js";
+import { clock, count, duration, moment, number } from "./words.js";
+
+const SPANS = [300, 900, 3600, 21_600, 86_400];
+const CALLS = { ran: "Ran", failed: "Failed", refused: "Refused" };
+const [TOP, BOTTOM] = [22, 152];
+const GLANCE = 110;
+
+/** By default the shortest span that reaches back well past `focus`. */
+export function watchActivity(agent, focus) {
+  const fitting = SPANS.find((span) => span >= 1.5 * (now() - focus)) ?? SPANS.at(-1);
+  const span = SPANS.find((it) => `${it}` === here().query.span) ?? fitting;
+  return { span, source: watch("activity", { agent, span }, { every: 2, keep: true, slot: `activity ${agent}` }) };
+}
+
+export function chartPanel({ span, source }, alerts) {
+  const spans = SPANS.map((it) => [`${it}`, it === 86_400 ? "24 h" : duration(it)]);
+  return panel(
+    "Activity",
+    choices("Span", "span", spans, `${span}`),
+    loaded(source, (data) => [
+      chart(data, "Calls", CALLS, alerts),
+      data.bars.some((bar) => bar.cost) && chart(data, "Cost", { cost: "Cost" }, []),
+      data.unread_before > data.start &&
+        h("p.more", `The log is too busy to read further back than ${moment(data.unread_before)}.`),
+    ]),
+  );
+}
+
+function chart({ start, width, bars }, title, series, alerts) {
+  const names = Object.keys(series);
+  const total = (bar) => names.reduce((sum, name) => sum + bar[name], 0);
+  const sums = Object.fromEntries(names.map((name) => [name, bars.reduce((sum, bar) => sum + bar[name], 0)]));
+  const peak = Math.max(...bars.map(total));
+  const top = roundUp(peak);
+  const x = (ts) => `${((ts - start) / width / bars.length) * 100}%`;
+  const y = (amount) => BOTTOM - (amount / top) * (BOTTOM - TOP);
+  const end = start + width * bars.length;
+
+  const column = (bar, index) => {
+    const from = start + index * width;
+    let below = 0;
+    const stack = names.map((name) => {
+      const [base, height] = [y(below), y(below) - y((below += bar[name]))];
+      return h(`rect.${name}`, { x: x(from + width * 0.12), width: `${76 / bars.length}%`, y: base - height, height });
+    });
+    return h("g.bar", h("title", `${clock(from)}: ${names.map((it) => `${number(bar[it])} ${it}`).join(", ")}`), stack);
+  };
+  const level = (amount) => [
+    h("line.grid", { x1: 0, x2: "100%", y1: y(amount), y2: y(amount) }),
+    h("text", { x: -8, y: y(amount) + 4, "text-anchor": "end" }, number(amount)),
+  ];
+  const tick = (share) => {
+    const ts = start + share * (end - start);
+    const label = share === 1 ? "now" : width < 60 ? clock(ts) : clock(ts).slice(0, -3);
+    return h("text", { x: x(ts), y: BOTTOM + 18, "text-anchor": { 0: "start", 1: "end" }[share] ?? "middle" }, label);
+  };
+  const mark = ({ ts, severity, outcome, rule }) =>
+    h(
+      `g.mark.${severity}`,
+      h("title", `${clock(ts)}: ${outcome} (${rule})`),
+      h("line", { x1: x(ts), x2: x(ts), y1: 10, y2: BOTTOM }),
+      h("circle", { cx: x(ts), cy: 8, r: 4 }),
+    );
+  const caption = `${title} per ${duration(width)}`;
+  const marks = alerts.filter(({ ts }) => ts >= start && ts <= end);
+  return h(
+    "figure",
+    { key: title },
+    h(
+      "figcaption",
+      h("span", caption),
+      names.map((name) => h(`span.legend.${name}`, `${series[name]} `, h("b", number(sums[name])))),
+      marks.length > 0 && h("span.legend.marks", "Alerts ", h("b", number(marks.length))),
+    ),
+    h(
+      "svg.chart",
+      { role: "img", "aria-label": `${caption} since ${moment(start)}, at most ${number(peak)}`, height: BOTTOM + 24 },
+      h("g", [0, top / 2, top].map(level), [0, 1 / 3, 2 / 3, 1].map(tick)),
+      h("g", bars.map(column)),
+      h("g", marks.map(mark)),
+    ),
+  );
+}
+
+/** A top for the axis whose half is round too. */
+function roundUp(peak) {
+  if (!peak) return 2;
+  const unit = 10 ** Math.floor(Math.log10(peak));
+  return unit * [2, 4, 6, 8, 10].find((times) => times * unit >= peak * (1 - 1e-9));
+}
+
+export function toolsPanel({ source: { data } }) {
+  const share = ([tool, calls]) =>
+    h("li", { key: tool }, h("span.name", tool), h("span.soft", count(calls, "call")), h("svg", { "aria-hidden": "true" }, h("rect", { width: `${(100 * calls) / data.tools[0][1]}%`, height: "100%", rx: 2.5 })));
+  return data?.tools.length > 0 && panel("Busiest tools", null, h("ul.tools", data.tools.map(share)));
+}
+
+/** Newest first. */
+export function stepsTable(agent, steps, otherwise) {
+  if (!steps.length) return empty(otherwise);
+  const hasSessions = steps.some((step) => step.session);
+  const stopper = (session) =>
+    h("button.quiet", { type: "button", title: "Stop this session", onclick: () => stopSession(agent, session) }, session);
+  const row = (step) =>
+    h(
+      `tr.${step.concerned ? "concerned" : ""}`,
+      { key: `${step.ts} ${step.id}`, "aria-current": step.concerned && "true" },
+      h("td", timeAt(step.ts)),
+      hasSessions && h("td", step.session && stopper(step.session)),
+      h("td", h("b.name", step.type === "message" ? `${step.name} said` : step.name), " ", long(step.text)),
+      h("td", ending(step), " ", step.result && long(step.result)),
+    );
+  return table("steps", ["Time", ...(hasSessions ? ["Session"] : []), "Call", "Outcome"], steps.map(row));
+}
+
+function ending({ type, outcome }) {
+  if (type === "message" || !outcome) return null;
+  const tone = { ok: "fine", error: "warning" }[outcome] ?? "critical";
+  return h(`span.toned.${tone}`, outcome === "abandoned" ? "not run" : outcome);
+}
+
+function long(text) {
+  if (text.length <= GLANCE) return h("code", text);
+  return h("details", h("summary", h("code", `${text.slice(0, GLANCE).toWellFormed()}…`)), h("code", text));
+}

@@ -1,0 +1,85 @@
+// The alerts, and the evidence for one.
+
+import { chartPanel, stepsTable, watchActivity } from "./activity.js";
+import { watch } from "./api.js";
+import { breakerCard, holdCard, killCard } from "./cards.js";
+import { killAgent } from "./dialogs.js";
+import { h } from "./dom.js";
+import { agentLink, button, choices, empty, facts, loaded, pager, panel, pill, search, timeAgo, timeAt } from "./parts.js";
+import { adjust, to } from "./places.js";
+import { sentence } from "./words.js";
+
+const SEVERITIES = [
+  ["", "All"],
+  ["warning", "Warnings and worse"],
+  ["critical", "Critical"],
+];
+
+export function alertList(rows, otherwise = "No alert in the last 7 days.") {
+  const item = ({ id, ts, agent, outcome, rule, message, severity, resolved }) =>
+    h(
+      `li.${resolved ? "plain" : severity}`,
+      { key: id },
+      h(
+        "a",
+        { href: to("alert", { id }), "data-row": true },
+        h("span", h("b.name", agent), ` ${outcome}`, resolved && h("span.soft", " · resolved")),
+        timeAgo(ts),
+        h("span.message", `${rule}: ${message}`),
+      ),
+    );
+  return rows.length ? h("ol.alerts", rows.map(item)) : empty(otherwise);
+}
+
+export function alertsPage({ text, severity, agent, page }) {
+  const source = watch("alerts", { text, severity, agent, page }, { keep: true });
+  const otherwise = text || severity || agent ? "No alert matches." : undefined;
+  return [
+    h("div.title", h("h1", "Alerts", agent && [" of ", agentLink(agent)]), agent && button("Show all", () => adjust({ agent: null }))),
+    h("div.filters", search("Find alerts by agent, rule or text"), choices("Severity", "severity", SEVERITIES)),
+    h("div.panel", loaded(source, (data) => [alertList(data.rows, otherwise), pager(data)])),
+  ];
+}
+
+export function alertPage({ id }) {
+  // An explanation costs a search of the log, so it is asked for once, and only what followed is kept up to date.
+  return loaded(watch("explanation", { id }, { every: Infinity }), (alert) => {
+    const { agent, decision, glob } = alert;
+    const followed = (decision && watch("decision", { agent, id: decision }).data) || {};
+    const { kill, hold, breaker } = followed;
+    const resolution = followed.resolved ?? alert.resolved;
+    const related = watch("alerts", { agent }, { slot: "its alerts" }).data?.rows ?? [];
+    return [
+      h(
+        "div.title",
+        h("h1", glob ? ["Every agent that matches ", h("span.name", agent)] : agentLink(agent), ` ${alert.outcome}`),
+        pill(resolution ? { label: "Resolved", tone: "fine" } : { label: sentence(alert.severity), tone: alert.severity }),
+        !glob && kill?.level !== "kill" && h("div.buttons", button("Kill", () => killAgent(agent), "danger")),
+      ),
+      h("p.lead", alert.message),
+      facts([
+        ["When", [timeAt(alert.ts), ", ", timeAgo(alert.ts)]],
+        ["Rule", alert.rule === alert.kind ? alert.rule : `${alert.rule} (${alert.kind})`],
+        ["Session", alert.session],
+        ["Finding", h("code", alert.id)],
+        ["Resolved", resolution && [timeAt(resolution.ts), `: ${resolution.message}`]],
+      ]),
+      h("div.stack", kill && killCard(kill), hold && holdCard(hold), breaker && breakerCard(breaker)),
+      h(
+        "div.columns",
+        h(
+          "div.stack",
+          !glob && chartPanel(watchActivity(agent, alert.ts), related),
+          panel("What led to it", h("span.soft", "Newest first"), stepsTable(agent, alert.steps, "The log has no calls from before it.")),
+        ),
+        panel(
+          "Evidence",
+          null,
+          alert.evidence.length
+            ? facts(alert.evidence.map(([name, value]) => [sentence(name.replaceAll("_", " ")), h("code", value)]))
+            : empty("The rule gave no figures."),
+        ),
+      ),
+    ];
+  });
+}

@@ -1,0 +1,93 @@
+// Talking to the console. A view names what it needs with `watch`, and that is polled for as long as it is named.
+
+const TIMEOUT_MS = 60_000;
+const sources = new Map();
+
+export const changes = new EventTarget();
+export const redraw = () => changes.dispatchEvent(new Event("change"));
+
+/** Take the token out of the address bar. Storage, unlike a cookie, belongs to this port alone. */
+export function keepToken() {
+  const token = new URLSearchParams(location.hash.slice(1)).get("token");
+  if (!token) return;
+  localStorage.setItem("token", token);
+  history.replaceState(null, "", "#/");
+  refresh();
+}
+
+export function queryOf(fields) {
+  return new URLSearchParams(Object.entries(fields).filter(([, value]) => value)).toString();
+}
+
+async function request(path, options = {}) {
+  let response;
+  try {
+    response = await fetch(`api/${path}`, {
+      headers: { Authorization: `Bearer ${localStorage.getItem("token")}` },
+      signal: AbortSignal.timeout(TIMEOUT_MS),
+      ...options,
+    });
+  } catch {
+    throw new Error("the console does not answer");
+  }
+  if (!response.ok) throw Object.assign(new Error(await response.text()), { status: response.status });
+  return response.json();
+}
+
+export async function order(name, fields) {
+  try {
+    return await request(name, { method: "POST", body: JSON.stringify(fields) });
+  } finally {
+    refresh();
+  }
+}
+
+/**
+ * The latest `{ data, error, at }` of a path, asked for again `every` so many seconds after each answer.
+ * When the query changes, the old data is dropped, unless `keep` says that it may show until the new comes.
+ */
+export function watch(path, query = {}, { every = 1, keep = false, slot = path } = {}) {
+  const url = `${path}?${queryOf(query)}`;
+  let source = sources.get(slot);
+  if (source?.url !== url) {
+    source = { url, path, data: keep ? source?.data : undefined, due: 0 };
+    sources.set(slot, source);
+    poll(source);
+  }
+  return Object.assign(source, { every, named: true });
+}
+
+/** Run a drawing, and stop polling whatever it did not name. */
+export function watching(draw) {
+  for (const source of sources.values()) source.named = false;
+  draw();
+  for (const [slot, source] of sources) if (!source.named) sources.delete(slot);
+}
+
+async function poll(source) {
+  source.due = Infinity;
+  try {
+    Object.assign(source, { data: await request(source.url), error: null, at: Date.now() });
+  } catch (error) {
+    source.error = error;
+  }
+  source.due = Date.now() + 1000 * (source.error ? 2 : source.every);
+  redraw();
+}
+
+function refresh() {
+  for (const source of sources.values()) if (source.due !== Infinity) poll(source);
+}
+
+// A tab in the background still counts what needs a person, in its title.
+setInterval(() => {
+  for (const source of sources.values()) {
+    if (source.due <= Date.now() && (!document.hidden || source.path === "pulse")) poll(source);
+  }
+}, 100);
+
+/** By the console's clock, which through a tunnel is not the browser's. */
+export function now() {
+  const { data, at } = sources.get("pulse") ?? {};
+  return data ? data.now + (Date.now() - at) / 1000 : Date.now() / 1000;
+}

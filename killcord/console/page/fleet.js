@@ -1,0 +1,99 @@
+// Every agent, a page at a time, and one agent in full.
+
+import { actionsTable, rollbackHint } from "./actions.js";
+import { chartPanel, stepsTable, toolsPanel, watchActivity } from "./activity.js";
+import { alertList } from "./alerts.js";
+import { now, watch } from "./api.js";
+import { matterCards } from "./cards.js";
+import { killAgent } from "./dialogs.js";
+import { h } from "./dom.js";
+import { STANDINGS, button, choices, empty, facts, loaded, pager, panel, pill, search, table, timeAgo } from "./parts.js";
+import { adjust, to } from "./places.js";
+import { number } from "./words.js";
+
+const COLUMNS = { agent: "Agent", standing: "State", calls: "Calls", refused: "Refused", findings: "Alerts", seen: "Last call" };
+const LISTED = 8;
+
+export function fleetPage({ text, standing, sort = "standing", page }) {
+  const source = watch("fleet", { text, standing, sort, page }, { keep: true });
+  const heading = ([name, label]) =>
+    h(
+      "th",
+      { scope: "col", "aria-sort": name === sort && (name === "agent" ? "ascending" : "descending") },
+      button(label, () => adjust({ sort: name }), "quiet"),
+    );
+  const states = Object.entries(STANDINGS).map(([name, { label }]) => [name, label]);
+  return [
+    h("div.title", h("h1", "Fleet")),
+    h("div.filters", search("Find agents by name or glob"), choices("State", "standing", [["", "All"], ...states])),
+    h(
+      "div.panel",
+      loaded(source, (data) => [
+        data.total
+          ? table("fleet", Object.entries(COLUMNS).map(heading), data.rows.map(agentRow))
+          : empty(text || standing ? "No agent matches." : "No agent has reported yet."),
+        pager(data),
+      ]),
+    ),
+  ];
+}
+
+function agentRow({ agent, standing, calls, refused, findings, seen }) {
+  return h(
+    "tr",
+    { key: agent },
+    h("th", { scope: "row" }, h("a.name", { href: to("agent", { name: agent }), "data-row": true }, agent)),
+    h("td", pill(STANDINGS[standing])),
+    [calls, refused, findings].map((amount) => h(`td.${amount ? "" : "soft"}`, number(amount))),
+    h("td.soft", seen ? timeAgo(seen) : "never"),
+  );
+}
+
+export function agentPage({ name }) {
+  return loaded(watch("agent", { agent: name }), (agent) => {
+    const activity = watchActivity(name, agent.seen ?? now());
+    const alerts = watch("alerts", { agent: name }, { slot: "its alerts" });
+    const actions = watch("actions", { agent: name }, { every: 3, slot: "its actions" }).data?.rows ?? [];
+    const kill = agent.matters.kills.rows.find((it) => it.level === "kill");
+    return [
+      h(
+        "div.title",
+        h("h1.name", name),
+        pill(agent.reported || kill ? STANDINGS[agent.standing] : { label: "Has not reported", tone: "plain" }),
+        h("div.buttons", button(kill ? "Kill again" : "Kill", () => killAgent(name), kill ? "" : "danger")),
+      ),
+      facts([
+        ["Last call", agent.seen ? timeAgo(agent.seen) : "never"],
+        ["Calls", number(agent.calls)],
+        ["Refused", number(agent.refused)],
+        ["Sessions", number(agent.sessions)],
+        ["Live guards", number(agent.guards)],
+      ]),
+      h("section.stack", { "aria-label": "Open matters" }, matterCards(agent.matters)),
+      h(
+        "div.columns",
+        h(
+          "div.stack",
+          chartPanel(activity, alerts.data?.rows ?? []),
+          actions.length > 0 &&
+            panel(
+              "Actions",
+              h("a", { href: to("actions", { agent: name }) }, "All its actions"),
+              actionsTable(actions.slice(0, LISTED), { withAgent: false }),
+              kill && rollbackHint(name, kill),
+            ),
+          panel("Latest calls", null, loaded(activity.source, ({ steps }) => stepsTable(name, steps, "No call was found in the last 24 h."))),
+        ),
+        h(
+          "div.stack",
+          panel(
+            "Alerts",
+            alerts.data?.total > LISTED && h("a", { href: to("alerts", { agent: name }) }, `All ${number(alerts.data.total)}`),
+            loaded(alerts, ({ rows }) => alertList(rows.slice(0, LISTED))),
+          ),
+          toolsPanel(activity),
+        ),
+      ),
+    ];
+  });
+}

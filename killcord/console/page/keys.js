@@ -1,0 +1,35 @@
+// Shortcuts. None of them gives an order.
+
+import { to } from "./places.js";
+
+export const TABS = { now: "Now", fleet: "Fleet", alerts: "Alerts", actions: "Actions" };
+
+export function onKey(event) {
+  if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog").open) return;
+  const act = event.target.matches("input") ? IN_A_SEARCH[event.key] : ELSEWHERE[event.key];
+  if (!act) return;
+  event.preventDefault();
+  act();
+}
+
+function step(by) {
+  const rows = [...document.querySelectorAll("[data-row]")];
+  rows[Math.max(0, rows.indexOf(document.activeElement) + by)]?.focus();
+}
+
+function find() {
+  const box = () => document.querySelector("input[type=search]");
+  if (!box()) {
+    history.pushState(null, "", to("fleet"));
+    dispatchEvent(new Event("hashchange"));
+  }
+  box()?.select();
+}
+
+const IN_A_SEARCH = { ArrowDown: () => step(1), Enter: () => step(1) };
+const ELSEWHERE = {
+  "/": find,
+  j: () => step(1),
+  k: () => step(-1),
+  ...Object.fromEntries(Object.keys(TABS).map((page, index) => [index + 1, () => (location.hash = to(page))])),
+};

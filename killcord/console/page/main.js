@@ -1,0 +1,132 @@
+// The frame around every page. Everything is drawn again whenever anything changes.
+
+import { actionPage, actionsPage } from "./actions.js";
+import { alertPage, alertsPage } from "./alerts.js";
+import { changes, keepToken, watch, watching } from "./api.js";
+import { drawDialog, killSeveral } from "./dialogs.js";
+import { h, patch } from "./dom.js";
+import { agentPage, fleetPage } from "./fleet.js";
+import { TABS, onKey } from "./keys.js";
+import { nowPage } from "./now.js";
+import { button, empty, pill } from "./parts.js";
+import { here, to } from "./places.js";
+import { clock } from "./words.js";
+
+const PAGES = new Map([
+  ["now", { draw: nowPage, tab: "now" }],
+  ["fleet", { draw: fleetPage, tab: "fleet" }],
+  ["agent", { draw: agentPage, tab: "fleet" }],
+  ["alerts", { draw: alertsPage, tab: "alerts" }],
+  ["alert", { draw: alertPage, tab: "alerts" }],
+  ["actions", { draw: actionsPage, tab: "actions" }],
+  ["action", { draw: actionPage, tab: "actions" }],
+]);
+const STALE_MS = 10_000;
+
+const at = (selector) => document.querySelector(selector);
+const main = at("main");
+let visits = 0;
+let newestAlert;
+
+function draw() {
+  const focused = document.activeElement;
+  watching(() => {
+    const { data: pulse, error, at: heard } = watch("pulse");
+    const { page, query } = here();
+    const { draw: drawPage, tab } = PAGES.get(page) ?? PAGES.get("now");
+    const isLocked = error?.status === 401;
+    const isStale = Boolean(error) || (!document.hidden && Date.now() - heard > STALE_MS);
+    const isOpen = pulse && !isLocked;
+    patch(at("#bar"), bar(isOpen && pulse, tab, isStale));
+    patch(at("#warnings"), !isLocked && (isStale ? staleWarning(heard) : pulse && warnings(pulse)));
+    patch(main, h("div.stack", { key: visits }, isLocked ? locked() : pulse ? drawPage(query, pulse) : empty("Loading…")));
+    patch(at("footer"), isOpen && footer(pulse));
+    main.classList.toggle("stale", isStale && !isLocked);
+    document.title = `${isStale ? "(offline) " : pulse ? badge(pulse) : ""}${TABS[tab]} · killcord`;
+    if (pulse) announce(pulse.alerts[0]);
+    drawDialog();
+  });
+  // A row that moves loses the focus, and a button that is gone must not take it to the top of the page.
+  if (document.activeElement === document.body && focused !== document.body) {
+    (focused.isConnected ? focused : main).focus({ preventScroll: true });
+  }
+}
+
+function bar(pulse, current, isStale) {
+  const tab = ([page, label]) => h("a", { href: to(page), "aria-current": page === current && "page" }, label);
+  const cord = h("svg", { viewBox: "0 0 16 16", "aria-hidden": "true" }, h("path", { d: "M8 0v7" }), h("circle", { cx: 8, cy: 11, r: 3.6 }));
+  const health = isStale
+    ? { label: "Offline", tone: "critical" }
+    : pulse?.unwatched
+      ? { label: "Monitor silent", tone: "critical" }
+      : { label: "Monitor live", tone: "fine" };
+  return [
+    h("span.brand", cord, "killcord"),
+    pulse && [
+      h("nav", { "aria-label": "Sections" }, Object.entries(TABS).map(tab)),
+      h("div.buttons", pill(health), button("Kill several", killSeveral)),
+    ],
+  ];
+}
+
+function staleWarning(heard) {
+  const since = heard ? `, so this is how things stood at ${clock(heard / 1000)}` : "";
+  return h("p.critical", h("b", "The console does not answer"), `${since}. Is `, h("code", "killcord console"), " running?");
+}
+
+function warnings({ unwatched, partitions, policy }) {
+  const where = unwatched < partitions ? ` on ${unwatched} of ${partitions} partitions` : "";
+  return [
+    unwatched > 0 &&
+      h(
+        "p.critical",
+        h("b", `No recent heartbeat${where}.`),
+        " A monitor is down, behind or out of reach, so this page may be out of date. Without one, guards refuse calls" +
+          " when their lease ends, unless they fail open.",
+      ),
+    policy?.shadow && h("p.warning", h("b", "Shadow mode."), " Rules block nothing. Your own kills still do."),
+  ];
+}
+
+function locked() {
+  return [
+    h("div.title", h("h1", "This page needs its link")),
+    h("p.lead", "Open the link that ", h("code", "killcord console"), " printed. It is a new one each time that the console starts."),
+  ];
+}
+
+function footer({ operator, policy }) {
+  const key = (keys, what) => h("span", keys.map((it) => h("kbd", it)), ` ${what}`);
+  return [
+    h("span", `Orders are signed as ${operator}`),
+    policy && h("span", `Policy version ${policy.version}`),
+    h("span", `Times in ${Intl.DateTimeFormat().resolvedOptions().timeZone}`),
+    h("span.keys", key(["1", "2", "3", "4"], "sections"), key(["/"], "find"), key(["j", "k"], "rows")),
+  ];
+}
+
+function badge({ matters, unwatched }) {
+  const open = matters.holds.total + matters.kills.total;
+  return unwatched ? "(silent) " : open ? `(${open}) ` : "";
+}
+
+/** For screen readers. */
+function announce(alert) {
+  const id = alert?.id ?? null;
+  if (alert && newestAlert !== undefined && newestAlert !== id) patch(at("#announcer"), `${alert.agent} ${alert.outcome}`);
+  newestAlert = id;
+}
+
+addEventListener("hashchange", () => {
+  keepToken();
+  visits += 1;
+  at("dialog").close();
+  draw();
+  main.focus({ preventScroll: true });
+  scrollTo(0, 0);
+});
+addEventListener("keydown", onKey);
+changes.addEventListener("change", draw);
+setInterval(draw, 1000);
+keepToken();
+draw();

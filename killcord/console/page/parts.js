@@ -1,0 +1,82 @@
+// Small pieces that several pages use.
+
+import { h } from "./dom.js";
+import { adjust, here, to } from "./places.js";
+import { ago, moment, number, sentence } from "./words.js";
+
+export const STANDINGS = {
+  requested: { label: "Kill requested", tone: "warning" },
+  killed: { label: "Killed", tone: "critical" },
+  quarantined: { label: "Quarantined", tone: "critical" },
+  waiting: { label: "Call held", tone: "asking" },
+  restricted: { label: "Restricted", tone: "warning" },
+  running: { label: "Running", tone: "fine" },
+};
+
+export const pill = ({ label, tone }) => h(`span.pill.${tone}`, label);
+export const agentLink = (name) => h("a.name", { href: to("agent", { name }) }, name);
+export const button = (label, onclick, look = "") => h(`button.${look}`, { type: "button", key: label, onclick }, label);
+export const empty = (text) => h("p.empty", text);
+export const problem = (error) => error && h("p.problem", { role: "alert" }, sentence(error.message));
+
+const time = (ts, text) => h("time", { title: new Date(ts * 1000).toISOString() }, text);
+export const timeAgo = (ts) => time(ts, ago(ts));
+export const timeAt = (ts) => time(ts, moment(ts));
+
+/** Old data stays in view under an error. */
+export function loaded({ data, error }, draw) {
+  const isShownAbove = error && !error.status;
+  return [!isShownAbove && problem(error), data ? draw(data) : !error && empty("Loading…")];
+}
+
+export function panel(title, extra, ...body) {
+  return h("section.panel", { key: title, "aria-label": title }, h("header", h("h2", title), extra), body);
+}
+
+export function facts(pairs) {
+  const known = pairs.filter(([, value]) => value !== null && value !== undefined);
+  return h(
+    "dl.facts",
+    known.map(([label, value]) => h("div", { key: label }, h("dt", label), h("dd", value))),
+  );
+}
+
+export function table(kind, headings, rows) {
+  const heading = (it) => (it instanceof Node ? it : h("th", { scope: "col" }, it));
+  return h("div.wide", h(`table.${kind}`, h("thead", h("tr", headings.map(heading))), h("tbody", rows)));
+}
+
+/** One of several values for a filter of this page. */
+export function choices(label, name, options, chosen = here().query[name] ?? "") {
+  const choice = ([value, text]) =>
+    h(
+      "button",
+      { type: "button", key: value, "aria-pressed": `${value === chosen}`, onclick: () => adjust({ [name]: value }) },
+      text,
+    );
+  return h("div.choices", { role: "group", "aria-label": label }, options.map(choice));
+}
+
+export function search(label) {
+  return h("input", {
+    type: "search",
+    "aria-label": label,
+    placeholder: label,
+    maxlength: 256,
+    value: here().query.text,
+    oninput: (event) => adjust({ text: event.target.value }),
+  });
+}
+
+export function pager({ total, start, page, rows }) {
+  if (rows.length === total) return null;
+  const turn = (label, by, possible) =>
+    h("button", { type: "button", key: label, disabled: !possible, onclick: () => adjust({ page: page + by }) }, label);
+  return h(
+    "nav.pager",
+    { "aria-label": "Pages" },
+    h("span", `${number(start + 1)}–${number(start + rows.length)} of ${number(total)}`),
+    turn("Previous", -1, page > 1),
+    turn("Next", 1, start + rows.length < total),
+  );
+}

@@ -1,0 +1,188 @@
+"""What the page asks for. Times are seconds since 1970."""
+
+import asyncio
+import time
+from collections import Counter
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Final, Literal
+
+from aiohttp import web
+from pydantic import BaseModel, BeforeValidator, Field
+
+from killcord.actions import State
+from killcord.alerts import Severity
+from killcord.console import fleet
+from killcord.console.alerts import row_of
+from killcord.console.board import BOARD
+from killcord.console.showing import as_text
+from killcord.operator import Operator, approvals
+from killcord.operator.explanations import explain
+from killcord.operator.overview import Standing
+from killcord.records.events import AgentName, Id, Name
+
+routes: Final = web.RouteTableDef()
+
+PAGE: Final = 50
+
+_STEPS: Final = 50
+_EVIDENCE: Final = 2000
+
+
+class _Listing(BaseModel):
+    text: Name | None = None
+    page: Annotated[int, Field(ge=1)] = 1
+
+    def cut(self, rows: list[Any]) -> dict[str, Any]:
+        """A page past the end, as when a list has shrunk, is the last."""
+        start = (min(self.page, max(1, -(-len(rows) // PAGE))) - 1) * PAGE
+        return {"total": len(rows), "start": start, "page": start // PAGE + 1, "rows": rows[start : start + PAGE]}
+
+
+class _Fleet(_Listing):
+    standing: Standing | None = None
+    sort: fleet.Sorting = "standing"
+
+
+class _Alerts(_Listing):
+    agent: AgentName | None = None
+    severity: Severity = "info"
+
+
+class _Actions(BaseModel):
+    agent: AgentName | None = None
+    state: State | None = None
+
+
+class _OfAgent(BaseModel):
+    agent: AgentName
+
+
+class _Activity(_OfAgent):
+    span: Annotated[Literal[300, 900, 3600, 21_600, 86_400], BeforeValidator(int)]
+
+
+class _ById(BaseModel):
+    id: Annotated[Id, Field(min_length=1)]
+
+
+class _Decision(_OfAgent, _ById):
+    pass
+
+
+@routes.get("/api/pulse")
+async def get_pulse(request: web.Request) -> web.Response:
+    board, now = request.app[BOARD], time.time()
+    overview = board.overview
+    policy = overview.controls[0].policy
+    return web.json_response(
+        {
+            "now": now,
+            "operator": board.operator_name,
+            "partitions": len(overview.controls),
+            "unwatched": len(overview.unwatched(now)),
+            "policy": policy and {"version": policy.version, "shadow": policy.policy.get("mode") == "shadow"},
+            "standings": Counter(fleet.standings(overview, now).values()),
+            "matters": fleet.open_matters(overview, now),
+            "alerts": [row.model_dump() for row in board.alerts.find()[:12]],
+        }
+    )
+
+
+@routes.get("/api/fleet")
+async def get_fleet(request: web.Request) -> web.Response:
+    """`text` is any part of a name, or a glob as a kill would take it."""
+    overview, now, asked = request.app[BOARD].overview, time.time(), _Fleet.model_validate(dict(request.query))
+    found = {
+        name: standing
+        for name, standing in fleet.standings(overview, now).items()
+        if asked.standing in (None, standing)
+        and (not asked.text or asked.text.casefold() in name.casefold() or fnmatchcase(name, asked.text))
+    }
+    page = asked.cut(fleet.ranked(overview, found, asked.sort))
+    return web.json_response({**page, "rows": [fleet.agent_row(overview, name, now) for name in page["rows"]]})
+
+
+@routes.get("/api/matches")
+async def get_matches(request: web.Request) -> web.Response:
+    """The agents that a kill of this glob would stop."""
+    glob = _OfAgent.model_validate(dict(request.query)).agent
+    names = sorted(name for name in request.app[BOARD].overview.statuses if fnmatchcase(name, glob))
+    return web.json_response({"total": len(names), "rows": names[:5]})
+
+
+@routes.get("/api/agent")
+async def get_agent(request: web.Request) -> web.Response:
+    overview, now, name = request.app[BOARD].overview, time.time(), _OfAgent.model_validate(dict(request.query)).agent
+    matters = fleet.open_matters(overview, now, name)
+    return web.json_response({**fleet.agent_row(overview, name, now), "matters": matters})
+
+
+@routes.get("/api/activity")
+async def get_activity(request: web.Request) -> web.Response:
+    board, asked = request.app[BOARD], _Activity.model_validate(dict(request.query))
+    partition = board.overview.partition_of(asked.agent)
+    activity, beat = board.activity_of(asked.agent, partition), board.overview.heartbeat(partition)
+    seen = await asyncio.to_thread(activity.look, span=asked.span, now=time.time(), judged=beat.ts if beat else 0)
+    return web.json_response(seen)
+
+
+@routes.get("/api/alerts")
+async def get_alerts(request: web.Request) -> web.Response:
+    asked = _Alerts.model_validate(dict(request.query))
+    page = asked.cut(request.app[BOARD].alerts.find(text=asked.text or "", agent=asked.agent, severity=asked.severity))
+    return web.json_response({**page, "rows": [row.model_dump() for row in page["rows"]]})
+
+
+@routes.get("/api/explanation")
+async def get_explanation(request: web.Request) -> web.Response:
+    operator, wanted = request.app[BOARD].operator, _ById.model_validate(dict(request.query)).id
+    why = await asyncio.to_thread(explain, operator.log, operator.trust, wanted, steps=_STEPS)
+    finding = why.finding
+    evidence = {name: value for name, value in finding.evidence.items() if value is not None}
+    return web.json_response(
+        {
+            **row_of(finding, why.resolution).model_dump(),
+            **finding.model_dump(include={"message", "kind", "session", "decision"}),
+            "glob": bool(why.kill and why.kill.glob),
+            "evidence": [[name, _evidence_text(value)] for name, value in evidence.items()],
+            "steps": [step.model_dump() for step in reversed(why.steps)],
+        }
+    )
+
+
+@routes.get("/api/decision")
+async def get_decision(request: web.Request) -> web.Response:
+    board, asked = request.app[BOARD], _Decision.model_validate(dict(request.query))
+    matter, ending = fleet.matter_of(board.overview, asked.agent, asked.id, time.time()), board.alerts.ending(asked.id)
+    return web.json_response({**matter, "resolved": ending and ending.model_dump()})
+
+
+@routes.get("/api/held-call")
+async def get_held_call(request: web.Request) -> web.Response:
+    asked = _Decision.model_validate(dict(request.query))
+    call = await asyncio.to_thread(_held_call, request.app[BOARD].operator, asked)
+    return web.json_response({**call.hold.model_dump(exclude={"link"}), "args": as_text(call.args)})
+
+
+@routes.get("/api/actions")
+async def get_actions(request: web.Request) -> web.Response:
+    ledger, asked = request.app[BOARD].ledger, _Actions.model_validate(dict(request.query))
+    return web.json_response(await asyncio.to_thread(ledger.latest, agent=asked.agent, state=asked.state, limit=PAGE))
+
+
+@routes.get("/api/action")
+async def get_action(request: web.Request) -> web.Response:
+    wanted = _ById.model_validate(dict(request.query)).id
+    return web.json_response(await asyncio.to_thread(request.app[BOARD].ledger.one, wanted))
+
+
+def _held_call(operator: Operator, asked: _Decision) -> approvals.HeldCall:
+    """A status is not signed, so nothing in it is put before the approver."""
+    hold = approvals.find_hold(operator.log, operator.trust, asked.id, agent=asked.agent)
+    return approvals.held_call(operator.log, hold)
+
+
+def _evidence_text(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.2f}".rstrip("0").rstrip(".") if abs(value) >= 0.1 else f"{value:.2g}"
+    return as_text(value, within=_EVIDENCE)
