@@ -41,11 +41,12 @@ class Engine:
 
     def step(self, agent: AgentState, event: Activity, received: float | None = None) -> Sequence[Output]:
         """Judge one event. `received` is when the log got it, and a replay ignores that."""
-        if (event.id is not None or event.guard is not None) and agent.resends.is_resent(event, agent.clock):
-            return _NOTHING
-        agent.events += 1
         outputs, now = _NOTHING, event.ts
         self._received = received = None if self._replay else received
+        is_named = event.id is not None or event.guard is not None
+        if is_named and agent.resends.is_resent(event, received or now or agent.clock):
+            return _NOTHING
+        agent.events += 1
         if received is not None:
             if now is None or now > received:
                 now = event.ts = received

@@ -52,6 +52,8 @@ class Position(BaseModel):
     next_offset: int | None = None
     head: str = ""
     number: int = 0
+    complained: dict[str, int] = {}
+    """The last interval in which each cause of rejection raised an alert."""
 
 
 class Rejected(Exception):
@@ -70,7 +72,8 @@ class Monitor:
         self._policy_saved = "policy" in rows
         self._credential = lru_cache(maxsize=MAX_AGENTS)(partial(Credential.issue, setup.identity_key))
         self._stale_statuses: dict[str, None] = {}
-        self._complained: dict[str, int] = {}
+        self._complained = position.complained
+        self._caught_up_at = 0.0
         self._version_floor = 0
 
     def adopt(self, control: Iterable[Entry]) -> None:
@@ -123,6 +126,7 @@ class Monitor:
         """A heartbeat, if all that arrived before `caught_up_at` has been handled, and agents' changed statuses."""
         chain, records = self._chain, []
         if caught_up_at is not None:
+            self._caught_up_at = caught_up_at
             beat = Heartbeat(id="", ts=caught_up_at, partition=self.partition, head=chain.head, number=chain.number)
             records.append(chain.sign(beat))
             metrics.HEARTBEAT.labels(self.partition).set(caught_up_at)
@@ -141,6 +145,7 @@ class Monitor:
             next_offset=self.next_offset,
             head=self._chain.head,
             number=self._chain.number,
+            complained=self._complained,
         )
         rows = self._fleet.checkpoint() | self._chain.checkpoint()
         if not self._policy_saved:
@@ -191,7 +196,8 @@ class Monitor:
             if isinstance(event, Ack):
                 return self._status(name) if event.kills else ()
             # A hello from before an outage could grant no lease, and its guard has sent another since.
-            is_stale = now - entry.ts > max(self.policy.lease, _COMPLAINT_INTERVAL)
+            # Its time alone cannot tell, since the clock of the log may be far from this one.
+            is_stale = now - max(entry.ts, self._caught_up_at) > max(self.policy.lease, _COMPLAINT_INTERVAL)
             return () if is_stale else [self._chain.sign(self._greeter.welcome(agent, event, now))]
         outputs = self._engine.step(agent, event, entry.ts)
         if not outputs:

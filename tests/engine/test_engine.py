@@ -173,3 +173,13 @@ def test_an_ordinary_agents_state_is_under_8_kb():
     codec = StateCodec(live.engine.policy.rules.values())
     assert live.outputs == []
     assert sum(len(codec.dump(scope)) for scope in (live.agent, *live.agent.sessions.values())) < 8000
+
+
+@pytest.mark.parametrize("idle", [0, 3 * 86_400])
+def test_a_guards_only_event_is_known_as_resent_after_another_guard_appears(idle):
+    live = Live(LIMIT)
+    if idle:
+        live.call(0)
+    for guard in ("first", "second", "first"):
+        live.call(idle + 1, guard=guard, seq=0)
+    assert live.agent.calls == 2 + bool(idle)

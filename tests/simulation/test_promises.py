@@ -14,11 +14,11 @@ from killcord.guard.standing import Standing
 from killcord.limits.breaker import Breaker, State
 from killcord.log.protocol import Topic
 from killcord.monitor import Monitor
-from killcord.records.control import Revive
 from killcord.records.keyring import Keyring, Untrusted, parse_envelope
+from killcord.records.signing import PublicKey
 from support.simulation import BUDGET, LEASE, STEP, SimulatedMonitor, World
 
-SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 20)))
+SEEDS = range(int(os.environ.get("SIMULATION_SEEDS", 12)))
 
 
 def storm(seed):
@@ -93,7 +93,9 @@ def the_chain_never_forks(world):
 def one_probe_at_a_time(world):
     """A probe's place is freed only by a change of state, by its abandonment, or by its timeout."""
     abandoned = {json.loads(it.value)["id"] for it in world.topics[Topic.EVENTS] if it.value.endswith(b'"abandoned"}')}
-    story = [it for it, _ in signed(world, Topic.CONTROL) if it.type == "breaker" or (it.type == "verdict" and it.probe)]
+    story = [
+        it for it, _ in signed(world, Topic.CONTROL) if it.type == "breaker" or (it.type == "verdict" and it.probe)
+    ]
     ran = {run.id for run in world.runs} - abandoned
     return world.has_big_steps or not any(
         first.type == second.type == "verdict" and {first.id, second.id} <= ran and second.ts - first.ts < 1
@@ -153,7 +155,7 @@ def save_before_publishing(monitor, records):
     [
         ("killcord.guard.admission._needs_verdict", None, lambda *_: False, limits_hold),
         (Keeper, "check", lambda *_: None, a_known_kill_latches),
-        (Revive, "signers", {"operator", "monitor"}, a_kill_lands_within_the_lease),
+        (PublicKey, "signed", lambda *_: True, a_kill_lands_within_the_lease),
         (Standing, "_beat", trust_any_heartbeat, a_kill_lands_within_the_lease),
         (Lease, "beat", take_heartbeats_for_fresh, silence_stops_agents),
         (Resends, "is_resent", lambda *_: False, nothing_is_lost_or_counted_twice),

@@ -40,7 +40,9 @@ class World:
     def __init__(self, seed):
         self.random, self.ids, self.now = random.Random(seed), itertools.count(), 1_772_442_000.0
         self.operator, signer = Signer.generate("d"), Signer.generate("d")
-        trust = Trust(deployment="d", keys=(self.operator.public_key("operator", "op"), signer.public_key("monitor", "m")))
+        trust = Trust(
+            deployment="d", keys=(self.operator.public_key("operator", "op"), signer.public_key("monitor", "m"))
+        )
         self.setup = MonitorSetup(trust, signer, b"identity", parse_policy(POLICY))
         self.topics = defaultdict(list)
         self.is_stormy, self.has_big_steps = True, self.random.random() < 0.3
@@ -91,7 +93,7 @@ class World:
     def _tamper(self):
         for topic in (Topic.CONTROL, Topic.EVENTS):
             if self.topics[topic] and self.happens(2):
-                old = self.random.choice(self.topics[topic])
+                old = self.random.choice(self.topics[topic][self.random.choice([0, -5]) :])
                 value = self.random.choice([old.value, old.value, old.value[:-9], b"junk"])
                 self.append([Record(topic, 0, old.key, value)])
 
@@ -144,6 +146,9 @@ class SimulatedMonitor:
             self.small_steps += 1
         if world.has_big_steps and world.happens(40):
             self.skew += world.random.choice([-3600, 3600])
+        if not world.is_stormy:
+            # Cool-downs run on event time, so a breaker stays open until a clock that was set back is put right.
+            self.skew = max(self.skew, 0)
 
 
 class SimulatedGuard:
@@ -185,7 +190,9 @@ class SimulatedGuard:
             world.random.shuffle(entries)
         for entry in entries:
             # Junk under a kill's key lets compaction erase it.
-            if not (world.happens(10) or (world.is_stormy and self.erases and entry.key.startswith((b"kill/", b"relay/")))):
+            if not (
+                world.happens(10) or (world.is_stormy and self.erases and entry.key.startswith((b"kill/", b"relay/")))
+            ):
                 self.keeper.receive(entry.key, entry.value)
                 self.heard_kills |= {kill.id for kill in self.keeper.standing.kills}
 
