@@ -19,13 +19,13 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 
-def load_policy(name_or_path: str | Path = "default") -> Policy:
-    """A preset by its name, or a policy file.
+def load_policy(name_or_path: str | Path = "default", *, folder: Path = Path()) -> Policy:
+    """A preset by its name, or a policy file, whose path starts from `folder`.
 
     >>> list(load_policy("default").rules)
     ['calls', 'loop', 'failing', 'spike', 'drift']
     """
-    path = _find(name_or_path, Path())
+    path = _find(name_or_path, folder)
     return _resolve(YamlFile.read(path), path.parent, (path.resolve(),))
 
 

@@ -24,15 +24,16 @@ def suggest(word: object, names: Iterable[str]) -> str:
     return f"did you mean {close[0]}?" if close else f"use one of: {', '.join(names)}"
 
 
-def explain(error: ValidationError, document: dict[str, Any]) -> tuple[Place, str]:
-    """Where the first mistake is, and what to do about it."""
+def explain(error: ValidationError, document: dict[str, Any], model: type[BaseModel] = Policy) -> tuple[Place, str]:
+    """Where the first mistake is in a document that `model` refused, and what to do about it."""
     unknown = ("extra_forbidden", "unexpected_keyword_argument")
     # A misspelt key also shows as a missing one, and the spelling is the thing to fix.
     problem = min(error.errors(include_url=False), key=lambda problem: problem["type"] not in unknown)
     place, given = problem["loc"], problem["input"]
     path = ".".join(shorten(str(step), 100) for step in place if step != "[key]")
     if problem["type"] in unknown:
-        return place, f"unknown key {path}; {suggest(place[-1], _keys_beside(place, document))}"
+        keys = _keys_beside(place, document) if model is Policy else _keys_under(model, place[:-1])
+        return place, f"unknown key {path}; {suggest(place[-1], keys)}"
     if problem["type"] == "missing":
         return place, f"{path} is missing"
     if problem["type"] in ("model_type", "dict_type", "dataclass_type"):
@@ -54,11 +55,15 @@ def _keys_beside(place: Place, document: dict[str, Any]) -> list[str]:
     owner, steps = Policy, place[:-1]
     if place[0] == "rules":
         owner, steps = KINDS[document["rules"][place[1]]["kind"]], place[2:-1]  # type: ignore[assignment]
+    return [name for name in _keys_under(owner, steps) if name != "name" or len(place) != 3]
+
+
+def _keys_under(owner: type, steps: Place) -> list[str]:
     fields = _fields(owner)
     for step in steps:
         if step in fields:
             fields = _fields(fields[str(step)])
-    return [name for name in fields if name != "name" or len(place) != 3]
+    return list(fields)
 
 
 def _fields(annotation: Any) -> dict[str, Any]:
