@@ -1,4 +1,4 @@
-"""A replay that also notes where each rule stood after each call. It reads the rules' own state and computes nothing."""
+"""A replay that also notes where each rule stood after each call. Every number is the rule's own."""
 
 from array import array
 from collections.abc import Sequence

@@ -68,7 +68,9 @@ class Kind(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     def _spread(self, calls: float, scene: Scene) -> Floats:
         """Shares of the whole, one at a random place in each slot: an attacker has no reason to add clumps."""
         if calls > MAX_EVENTS:
-            raise KillcordError(f"{self.name} would take {calls:,.0f} calls, and the most is {MAX_EVENTS:,}; weaken it")
+            raise KillcordError(
+                f"{self.name} would take {calls:,.0f} calls, and the most is {MAX_EVENTS:,}; give it a shorter duration"
+            )
         places = np.arange(np.ceil(calls)) + scene.rng().random(int(np.ceil(calls)))
         return places[places < calls] / calls
 

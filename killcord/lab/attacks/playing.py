@@ -100,7 +100,7 @@ class Play:
 
 
 def play(attack: Attack, policy: PolicyLike = "default") -> Play:
-    """The policy is enforced, and the attacker keeps trying. The same traffic with no attack shows what is to its credit.
+    """The policy is enforced, and the attacker keeps trying. A run with no attack shows which findings it caused.
 
     >>> from killcord.lab.attacks import attack
     >>> played = play(attack("loop", onset="10m"))

@@ -28,7 +28,8 @@ def is_own(finding: Finding, onset: float, left_alone: Iterable[Finding]) -> boo
         return True
     if finding.session == SESSION and finding.kind not in ("ewma", "cusum", "limit", "escalation"):
         return False
-    return any(it.rule == finding.rule and abs((it.ts or 0.0) - ts) <= _COINCIDENT for it in left_alone)
+    alike = (it for it in left_alone if (it.rule, it.response) == (finding.rule, finding.response))
+    return any(abs((it.ts or 0.0) - ts) <= _COINCIDENT for it in alike)
 
 
 def _call_of(move: Move, agent: str, onset: float) -> Event:

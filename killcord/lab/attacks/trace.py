@@ -100,8 +100,8 @@ def attack(
 ) -> Attack:
     """An attack on the busiest agent of some traffic, on a `Victim`, or on a made-up agent of two calls a minute.
 
-    `onset` is a duration from the start of the traffic. Two attacks know the policy that they are `against`: pulses stay
-    just under its thresholds, and a theft takes its decoy.
+    `onset` is a duration from the start of the traffic. Two attacks know the policy that they are `against`: pulses
+    stay just under its thresholds, and a theft takes its decoy.
 
     >>> burst = attack("burst", onset="1h", factor=5)
     >>> burst.truth["onset"], burst.parameters, len(burst.moves)

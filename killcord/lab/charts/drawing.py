@@ -62,7 +62,7 @@ class _Frame:
 def draw(
     timeline: Timeline, *, title: str = "", subtitle: str = "", onset: float | None = None, linked: Container[str] = ()
 ) -> Chart:
-    """With an attack's `onset`, time is counted from it. The marks of `linked` findings lead to their ids in the page."""
+    """With an attack's `onset`, time is counted from it. The marks of `linked` findings are links to their ids."""
     (start, end), parts, y = span_of(timeline), list[Element](), 4.0
     for text, look in ((shorten(title, 90), "title"), (shorten(subtitle, 140), "soft")):
         if text:
@@ -111,14 +111,13 @@ def _heading(panel: Panel, frame: _Frame, onset: float | None) -> Iterator[Eleme
 
 
 def _series(panel: Panel, frame: _Frame) -> Iterator[Element]:
-    labels = [(frame.top + 4, f"peak {panel.peak:,.0f}", "soft")] if panel.peak > frame.highest else []
+    labels = [(frame.top + 4, f"climbs to {panel.peak:,.0f}", "soft")] if panel.peak > frame.highest else []
     for bars in panel.bars:
         yield tag("path", d=_outline(bars, frame), class_=f"bars {bars.look}")
     for line in panel.lines:
         yield tag("path", d=_trail(line, frame), class_=f"line {line.look}")
-    for series in (*panel.bars, *panel.lines):
-        if series.label:
-            labels.append((frame.y(series.values[~np.isnan(series.values)][-1]), series.label, series.look))
+    named: list[Bars | Line] = [*panel.bars, *panel.lines]
+    labels += [(frame.y(it.values[~np.isnan(it.values)][-1]), it.label, it.look) for it in named if it.label]
     lowest = frame.bottom + _LINE
     for y, text, look in sorted(labels, reverse=True):
         lowest = min(y, lowest - _LINE)
@@ -133,13 +132,16 @@ def _outline(bars: Bars, frame: _Frame) -> str:
 
 
 def _trail(line: Line, frame: _Frame) -> str:
-    """Each stretch begins with a step of no length, which shows a lone point as a dot."""
-    moves, lifted = [], True
+    """Each stretch begins with a step of no length, which shows a lone point as a dot.
+
+    Above the panel it is not drawn, or it would seem to level off.
+    """
+    moves, lifted, above = [], True, False
     for time, value in zip(line.times.tolist(), line.values.tolist(), strict=True):
         if not isnan(value):
             point = f"{frame.x(time):.1f} {frame.y(value):.1f}"
-            moves.append(f"M{point}h0" if lifted else f"L{point}")
-        lifted = isnan(value)
+            moves.append(f"M{point}" if above and value > frame.highest else f"M{point}h0" if lifted else f"L{point}")
+        lifted, above = isnan(value), value > frame.highest
     return "".join(moves)
 
 

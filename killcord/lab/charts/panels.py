@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -89,17 +90,19 @@ def _rate_panel(timeline: Timeline) -> Panel:
     counts = np.zeros((index[-1] - index[0] + 1, 2))
     counts[index - index[0]] = bins[:, [CALLS, RAN]]
     edges = (np.arange(index[0], index[-1] + 2) * float(width)).clip(start, end)
-    # The bars at the ends are cut short, and a sliver would make a rate of one call.
-    attempted, ran = counts.T * 60 / np.maximum(np.diff(edges), width / 2)
+    # A sliver at either end joins its neighbour, or one call would make a rate.
+    kept = np.flatnonzero((edges - start >= width / 2) & (end - edges >= width / 2))
+    edges, counts = np.array([start, *edges[kept], end]), np.add.reduceat(counts, [0, *kept])
+    attempted, ran = counts.T * 60 / np.diff(edges)
     bars = [Bars(edges, attempted, "refused", "refused")] if (attempted > ran).any() else []
-    caption = f"calls a minute, over {format_duration(width)}"
+    caption = f"calls a minute, in bars of {format_duration(width)}"
     return Panel("rate", caption, _highest(attempted), [*bars, Bars(edges, ran, "ran")])
 
 
 def _bar_widths(timeline: Timeline, span: float) -> Iterator[int]:
     """Those that leave enough calls in a bar, or are the last to leave enough bars."""
     calls = timeline.bins[:, CALLS].sum()
-    for width, wider in zip(WIDTHS, WIDTHS[1:], strict=False):
+    for width, wider in pairwise(WIDTHS):
         if width >= timeline.width and span / width <= _MOST_BARS:
             filled = len(np.unique(timeline.index // (width // timeline.width)))
             if calls / filled >= _CALLS_PER_BAR or span / wider < _FEWEST_BARS:

@@ -25,6 +25,10 @@ _STYLE: Final = (files(__package__) / "page.css").read_text(encoding="utf-8")
 _NOTHING_ELSE: Final = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
 _RESPONSES: Final = {severity: response for response, severity in SEVERITY.items()}
 _UNFOLDED: Final = 3
+_LEARNING: Final = (
+    "A statistic stays at 0 while its rule learns a baseline. Unless the policy sets one, that takes an EWMA half an "
+    "hour of calls, and a CUSUM a day."
+)
 
 
 def report(trace: Trace, path: str | Path, policy: PolicyLike = "default", *, shadow: bool = False) -> Path:
@@ -78,6 +82,8 @@ class _Page:
             listed = f", and the first {MAX_LISTED} are listed" if len(agents) > MAX_LISTED else ""
             shown = f"Of {len(agents):,} agents, the gravest {MAX_SECTIONS} are drawn{listed}. Choose others with "
             yield tag("p", shown, tag("code", "--only GLOB"), ".", class_="soft")
+        if any(rule.statistical for rule in self._policy.rules.values()):
+            yield tag("p", _LEARNING, class_="soft")
         for place, name in enumerate(agents[:MAX_SECTIONS]):
             yield tag("section", self._section(name), id=f"agent-{place}")
 
@@ -118,25 +124,34 @@ class _Page:
         finding, calls = incident
         where = ", ".join(filter(None, [f"call {finding.call:,}", clock(finding.ts)]))
         what = (_badge(finding.response), " ", tag("b", finding.rule), f" {self._censor.text(finding.message, 1000)} ")
-        heading = ("#Call", "Time", "Session", "Tool", "Arguments", "Result")
-        rows = (self._call_row(call, concerned=call.number == finding.call) for call in calls)
-        caption = f"The last {counted(len(calls), 'call')} that concern this rule"
         # The id is inside, so that following a link to it unfolds the finding.
-        body = tag("div", _table(heading, rows, look="calls", caption=caption) if calls else None, id=finding.id)
+        body = tag("div", self._calls(calls, finding.call) if calls else None, id=finding.id)
         summary = tag("summary", what, tag("span", where, class_="soft where"))
         return tag("details", summary, body, open="" if unfolded else None)
 
-    def _call_row(self, call: Glimpse, *, concerned: bool) -> Element:
-        censor = self._censor
-        result: list[Child] = [tag("span", "error ", class_="blocks") if call.outcome == "error" else None]
-        result.append(censor.payload(call.result) or (call.outcome if call.outcome != "error" else None))
+    def _calls(self, calls: list[Glimpse], concerned: int) -> Element:
+        censor, rows = self._censor, []
+        sessions = [shorten(censor.text(call.session or ""), 24) for call in calls]
+        mixed = len({call.session for call in calls}) > 1
+        for call, session in zip(calls, sessions, strict=True):
+            texts = [clock(call.ts)[11:], *[session] * mixed]
+            cells = [
+                _number(call.number),
+                *(tag("td", text, class_="short") for text in texts),
+                *(tag("td", it) for it in (censor.text(call.tool), censor.payload(call.args), self._result(call))),
+            ]
+            rows.append(tag("tr", cells, class_="concerned" if call.number == concerned else None))
+        caption = f"This rule's last {counted(len(calls), 'call')}"
+        if not mixed and calls[0].session:
+            caption += f", in the session {censor.text(calls[0].session, 80)}"
+        return _table(["#Call", "Time", *["Session"] * mixed, "Tool", "Arguments", "Result"], rows, "calls", caption)
+
+    def _result(self, call: Glimpse) -> list[Child]:
         if call.refused_by:
-            result = [tag("span", f"refused by {call.refused_by}", class_="blocks")]
-        session = shorten(censor.text(call.session or ""), 24)
-        cells = (clock(call.ts)[11:], session, censor.text(call.tool), censor.payload(call.args), result)
-        return tag(
-            "tr", _number(call.number), (tag("td", it) for it in cells), class_="concerned" if concerned else None
-        )
+            return [tag("span", f"refused by {call.refused_by}", class_="blocks")]
+        if call.outcome == "error":
+            return [tag("span", "error ", class_="blocks"), self._censor.payload(call.result)]
+        return [self._censor.payload(call.result) or call.outcome]
 
 
 def _table(heading: Iterable[str], rows: Iterable[Element], look: str = "", caption: str = "") -> Element:
