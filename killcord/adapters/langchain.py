@@ -1,0 +1,214 @@
+"""LangChain and LangGraph.
+
+create_agent(model, tools, middleware=[GuardMiddleware(guard)])
+graph.add_node("tools", GuardedToolNode(guard, tools))
+"""
+
+import asyncio
+import uuid
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any, Final, NotRequired
+
+from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse
+from langchain.agents.middleware.types import PrivateStateAttr
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.runnables import RunnableConfig, ensure_config
+from langchain_core.tools import BaseTool
+from langgraph.errors import GraphBubbleUp
+from langgraph.prebuilt import ToolNode
+from langgraph.prebuilt.tool_node import ToolCallRequest
+from langgraph.types import Command
+
+from killcord.adapters.errors import RunKilled, failing_closed, reporting
+from killcord.adapters.runs import Run, Runs, Said, ending
+from killcord.guard import Guard, GuardedCall, Killed, Refused
+
+__all__ = ["GuardMiddleware", "GuardedToolNode"]
+
+_Answer = ToolMessage | Command[Any]
+_Handler = Callable[[ToolCallRequest], _Answer]
+_AsyncHandler = Callable[[ToolCallRequest], Awaitable[_Answer]]
+_PAUSES: Final = (GraphBubbleUp,)
+
+
+class _State(AgentState[Any]):
+    killcord_run: NotRequired[Annotated[str, PrivateStateAttr]]
+
+
+class GuardMiddleware(AgentMiddleware[_State, Any]):
+    """Guards the tools of `create_agent`. List it last, so that it sees each retry and the final arguments.
+
+    A killed call is answered like a refused one, and the run ends in the next step. No retrying middleware wraps that
+    step, and the thread is left with every call answered, as a provider demands if it is to go on after a revive.
+    """
+
+    state_schema = _State
+
+    def __init__(self, guard: Guard) -> None:
+        self._runs = Runs(guard)
+
+    def before_agent(self, state: _State, runtime: object) -> dict[str, Any]:
+        update = {"killcord_run": uuid.uuid4().hex}
+        _run_of(self._runs, update).hear(_prompts(state["messages"]))
+        return update
+
+    def before_model(self, state: _State, runtime: object) -> None:
+        _run_of(self._runs, state).check()
+
+    def after_agent(self, state: _State, runtime: object) -> None:
+        # A `return_direct` tool ends the run without another model call.
+        if state["messages"] and isinstance(state["messages"][-1], ToolMessage):
+            _run_of(self._runs, state).check()
+
+    def wrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
+    ) -> ModelResponse[Any]:
+        return self._heard(request, handler(request))
+
+    async def awrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
+    ) -> ModelResponse[Any]:
+        return await asyncio.to_thread(self._heard, request, await handler(request))
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: _Handler) -> _Answer:
+        try:
+            return _call(self._runs, request, handler)
+        except (Refused, Killed) as blocked:
+            return _error(request, blocked)
+
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: _AsyncHandler) -> _Answer:
+        try:
+            return await _acall(self._runs, request, handler)
+        except (Refused, Killed) as blocked:
+            return _error(request, blocked)
+
+    def _heard(self, request: ModelRequest[Any], response: ModelResponse[Any]) -> ModelResponse[Any]:
+        run = _run_of(self._runs, request.state)
+        run.hear(_prompts([request.system_message] if request.system_message else []))
+        run.say("assistant", "".join(it.text for it in response.result if isinstance(it, AIMessage)))
+        return response
+
+
+class GuardedToolNode(ToolNode):
+    """A `ToolNode` for a graph of your own. It takes the same options, but for the two `wrap_tool_call` hooks."""
+
+    def __init__(self, guard: Guard, tools: Sequence[BaseTool | Callable[..., Any]], **options: Any) -> None:
+        super().__init__(tools, wrap_tool_call=self._guard_call, awrap_tool_call=self._aguard_call, **options)
+        self._runs, self._history_key = Runs(guard), options.get("messages_key", "messages")
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        with _ending_the_run():
+            return super().invoke(input, config, **kwargs)
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        with _ending_the_run():
+            return await super().ainvoke(input, config, **kwargs)
+
+    def _guard_call(self, request: ToolCallRequest, handler: _Handler) -> _Answer:
+        try:
+            with _past_error_handling():
+                return self._unless_killed(request, _call(self._runs, request, handler, self._history_key))
+        except Refused as refused:
+            return _error(request, refused)
+
+    async def _aguard_call(self, request: ToolCallRequest, handler: _AsyncHandler) -> _Answer:
+        try:
+            with _past_error_handling():
+                return self._unless_killed(request, await _acall(self._runs, request, handler, self._history_key))
+        except Refused as refused:
+            return _error(request, refused)
+
+    def _unless_killed(self, request: ToolCallRequest, answer: _Answer) -> _Answer:
+        """The error may be a sub-agent's kill, which `handle_tool_errors` has already made into a message."""
+        if isinstance(answer, ToolMessage) and answer.status == "error":
+            _place(self._runs, request, self._history_key)[0].check()
+        return answer
+
+
+@contextmanager
+def _past_error_handling() -> Iterator[None]:
+    """`handle_tool_errors` would turn a `RunKilled` into a message, but cannot catch a plain `Killed`."""
+    try:
+        yield
+    except RunKilled as killed:
+        raise Killed(killed.agent, killed.reason, killed.session, killed.kill) from None
+
+
+@contextmanager
+def _ending_the_run() -> Iterator[None]:
+    try:
+        yield
+    except Killed as killed:
+        raise RunKilled.of(killed) from None
+
+
+def _call(runs: Runs, request: ToolCallRequest, handler: _Handler, key: str = "messages") -> _Answer:
+    tool = request.tool_call["name"]
+    with failing_closed(tool):
+        run, batch = _place(runs, request, key)
+        call = run.admit(tool, request.tool_call["args"], batch)
+    with ending(call, _PAUSES), run.inside(tool, str(request.tool_call["id"])):
+        return _noted(call, request, handler(request))
+
+
+async def _acall(runs: Runs, request: ToolCallRequest, handler: _AsyncHandler, key: str = "messages") -> _Answer:
+    tool = request.tool_call["name"]
+    with failing_closed(tool):
+        run, batch = await asyncio.to_thread(_place, runs, request, key)
+        call = await run.aadmit(tool, request.tool_call["args"], batch)
+    with ending(call, _PAUSES), run.inside(tool, str(request.tool_call["id"])):
+        return _noted(call, request, await handler(request))
+
+
+def _place(runs: Runs, request: ToolCallRequest, key: str) -> tuple[Run, str | None]:
+    """A call's run, and the model turn that issued it."""
+    state, messages = request.state, _history(request.state, key)
+    turn = next((it for it in reversed(messages) if isinstance(it, AIMessage)), None)
+    batch = turn.tool_calls[0]["id"] if turn and turn.tool_calls else None
+    if isinstance(state, Mapping) and "killcord_run" in state:
+        return _run_of(runs, state, request.runtime.config), batch
+    # A plain graph has no id for its run, but `add_messages` gives one to the prompt that began it.
+    prompt = next((it.id for it in reversed(messages) if isinstance(it, HumanMessage)), None)
+    run = _run_of(runs, {"killcord_run": prompt}, request.runtime.config)
+    run.hear(_prompts(messages))
+    run.hear([("assistant", turn.text)] if turn else [])
+    return run, batch
+
+
+def _run_of(runs: Runs, state: Mapping[str, Any], config: RunnableConfig | None = None) -> Run:
+    thread = ensure_config(config).get("configurable", {}).get("thread_id")
+    run_id = state.get("killcord_run") or thread or "default"
+    return runs.get(str(run_id), None if thread is None else str(thread))
+
+
+def _history(state: Any, key: str) -> list[BaseMessage]:
+    if not isinstance(state, list):
+        state = state.get(key, ()) if isinstance(state, Mapping) else getattr(state, key, ())
+    return [it for it in state if isinstance(it, BaseMessage)]
+
+
+def _prompts(messages: Sequence[BaseMessage]) -> Iterator[Said]:
+    for message in messages:
+        # A summary is filed as the user's, but a model wrote it, perhaps from a hostile page.
+        if isinstance(message, HumanMessage) and message.additional_kwargs.get("lc_source") != "summarization":
+            yield "user", str(message.text)
+        elif isinstance(message, SystemMessage):
+            yield "system", str(message.text)
+
+
+def _noted(call: GuardedCall, request: ToolCallRequest, answer: _Answer) -> _Answer:
+    with reporting():
+        call.result = answer
+        for part in answer if isinstance(answer, list) else [answer]:
+            for message in _history(part.update or [], "messages") if isinstance(part, Command) else [part]:
+                if isinstance(message, ToolMessage) and message.tool_call_id == request.tool_call["id"]:
+                    call.result = message.content
+                    if message.status == "error":
+                        call.fail(message.content)
+    return answer
+
+
+def _error(request: ToolCallRequest, blocked: Refused | Killed) -> ToolMessage:
+    call = request.tool_call
+    return ToolMessage(str(blocked), name=call["name"], tool_call_id=call["id"], status="error")

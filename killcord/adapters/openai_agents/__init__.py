@@ -1,0 +1,5 @@
+"""The OpenAI Agents SDK: `agent = protect(Agent(...), guard)`."""
+
+from killcord.adapters.openai_agents.agent import protect
+
+__all__ = ["protect"]

@@ -1,0 +1,99 @@
+"""Pydantic AI: `Agent(model, capabilities=[GuardCapability(guard)])`."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Final
+
+from pydantic_ai import RunContext
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ToolFailed
+from pydantic_ai.messages import ModelRequest, ModelResponse, SystemPromptPart, TextContent, ToolReturn, UserPromptPart
+from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
+
+from killcord.adapters.errors import RunKilled, failing_closed
+from killcord.adapters.runs import Run, Runs, Said, ending
+from killcord.guard import Guard, Killed, Refused
+
+__all__ = ["GuardCapability"]
+
+_PAUSES: Final = (ApprovalRequired, CallDeferred)
+
+
+class GuardCapability(AbstractCapability[Any]):
+    """Guards every toolset of an agent, MCP servers included. It places itself nearest to the tools."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._runs = Runs(guard)
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        """A guard cannot be built from an agent's spec."""
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="innermost")
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        # `wrap_tool_execute` would see arguments that another capability can still change.
+        return _GuardedToolset(toolset, self._runs)
+
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        # Only what the caller passed in. Later "user" parts also carry tools' content and summaries.
+        prompts = [*_prompts(ctx), ("user", _text(ctx.prompt))]
+        await asyncio.to_thread(_run_of(self._runs, ctx).hear, prompts)
+
+    async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
+        await asyncio.to_thread(_run_of(self._runs, ctx).check)
+        return node
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        run, requests = (
+            _run_of(self._runs, ctx),
+            [it for it in request_context.messages if isinstance(it, ModelRequest)],
+        )
+        system = [part.content for it in requests[:1] for part in it.parts if isinstance(part, SystemPromptPart)]
+        run.hear(("system", text) for text in [*system, *(it.instructions or "" for it in requests[-1:])])
+        run.say("assistant", response.text or "")
+        return response
+
+
+@dataclass
+class _GuardedToolset(WrapperToolset[Any]):
+    runs: Runs
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        try:
+            with failing_closed(name):
+                run = _run_of(self.runs, ctx)
+                call = await run.aadmit(name, tool_args, f"{ctx.run_id}/{ctx.run_step}")
+            with ending(call, _PAUSES), run.inside(name, str(ctx.tool_call_id)):
+                call.result = result = await super().call_tool(name, tool_args, ctx, tool)
+                if isinstance(result, ToolReturn):
+                    call.result = [result.return_value, result.content] if result.content else result.return_value
+                return result
+        except Refused as refused:
+            # `ModelRetry` would ask the model to try the call again, and use up the tool's retries.
+            raise ToolFailed(str(refused)) from refused
+        except Killed as killed:
+            raise RunKilled.of(killed) from None
+
+
+def _run_of(runs: Runs, ctx: RunContext[Any]) -> Run:
+    return runs.get(str(ctx.run_id), ctx.conversation_id)
+
+
+def _prompts(ctx: RunContext[Any]) -> Iterator[Said]:
+    """The user's words in the history. A request that answers tool calls holds none."""
+    for message in ctx.messages:
+        if all(isinstance(part, SystemPromptPart | UserPromptPart) for part in message.parts):
+            yield from (("user", _text(part.content)) for part in message.parts if isinstance(part, UserPromptPart))
+
+
+def _text(content: Any) -> str:
+    parts = [content] if isinstance(content, str) else content or ()
+    return "\n".join(it if isinstance(it, str) else it.content for it in parts if isinstance(it, str | TextContent))
