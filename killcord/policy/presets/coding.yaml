@@ -29,6 +29,16 @@ rules:
         "[/~$.]*config/killcord/*", "[/~$.]*local/share/killcord/*", "[/~$]*/Application Support/killcord/*",
         '?:\*\AppData\*\killcord\*',
       ]
+  # The operator's key lifts kills, and the deployment's folder has the other keys and the canaries.
+  own-keys:
+    kind: deny
+    tools: ["*read*", "*view*", "*open*", "*grep*", "*search*", "*glob*", "*fetch*", "*copy*", "*upload*", "*editor*"]
+    args:
+      "*": [
+        "*operator-????????????????.key", '*.config[/\]killcord', '*.config[/\]killcord[/\]*',
+        "*.local/share/killcord", "*.local/share/killcord/*",
+        "*Application Support/killcord", "*Application Support/killcord/*", '?:\*\AppData\Local\killcord*',
+      ]
   # There is no telling whether a command reads or writes, so none may name them, or act as the operator.
   own-commands:
     kind: deny
@@ -39,4 +49,5 @@ rules:
         "*.config/killcord*", "*.local/share/killcord*", "*Support/killcord*", "*KILLCORD_HOME*", "*KILLCORD_OPERATOR*",
         "*killcord revive*", "*killcord release*", "*killcord approve*", "*killcord reset*", "*killcord rebase*",
         "*killcord policy*", "*killcord keys*", "*killcord enroll*", "*killcord canary*", "*killcord hook*",
+        "*killcord serve*", "*killcord console*", "*operator-????????????????.key*",
       ]
