@@ -1,0 +1,224 @@
+"""The hook, run as Claude Code runs it: the command in the settings file, in a shell, with an event on stdin."""
+
+import itertools
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from killcord.adapters.claude_code import hook, launch
+from killcord.home import Home
+from killcord.log.protocol import Topic
+from killcord.traces.names import project_name
+from support import needs
+from support.api import bearer
+from support.deployment import run_cli
+from support.ops import ok, rows
+from support.waiting import free_port, until
+
+
+class Claude:
+    def __init__(self, project):
+        self.project, self.settings, self._ids = project, project.parent / ".claude/settings.json", itertools.count()
+
+    def install(self, *options):
+        ok(run_cli("hook", "install", *options))
+        return self
+
+    def command(self, event):
+        ((entry,),) = (group["hooks"] for group in json.loads(self.settings.read_text())["hooks"][event])
+        return entry["command"]
+
+    def run(self, event, raw):
+        variables = {**os.environ, "CLAUDE_PROJECT_DIR": str(self.project)}
+        return subprocess.run(self.command(event), shell=True, input=raw, capture_output=True, env=variables)
+
+    def fire(self, event, **fields):
+        done = self.run(event, json.dumps({"session_id": "s", "cwd": str(self.project), **fields}).encode())
+        assert (done.returncode, done.stderr) == (0, b"")
+        return json.loads(done.stdout or "{}")
+
+    def ask(self, command="ls", **fields):
+        call = {"tool_name": "Bash", "tool_input": {"command": command}, "tool_use_id": f"toolu_{next(self._ids)}"}
+        return self.fire("PreToolUse", **call | fields)
+
+    def use(self, command="ls", output=""):
+        call = {"tool_name": "Bash", "tool_use_id": f"toolu_{next(self._ids)}"}
+        return self.ask(command, **call) or self.fire("PostToolUse", **call, tool_response={"stdout": output})
+
+
+def verdict(output):
+    """What Claude Code would do."""
+    if not output:
+        return "runs"
+    assert output["hookSpecificOutput"]["permissionDecision"] == "deny"
+    assert "killcord " not in output["hookSpecificOutput"]["permissionDecisionReason"]
+    return "ends" if output.get("continue") is False else "refused"
+
+
+def events(live):
+    return [json.loads(entry.value) for entry in live.log.read(Topic.EVENTS) if entry.key]
+
+
+def monitor_of(home):
+    """The process that this test's hook started, known by its folder."""
+    for process in Path("/proc").glob("[0-9]*") if sys.platform == "linux" else needs.missing("this needs Linux"):
+        try:
+            if f"claude_code.background\0{home.path}\0".encode() in (process / "cmdline").read_bytes():
+                return int(process.name)
+        except OSError:
+            continue
+    return None
+
+
+@pytest.fixture
+def claude(private_environment, tmp_path, monkeypatch):
+    for name in ("CLAUDE_CONFIG_DIR", "CLAUDE_PROJECT_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    monkeypatch.setenv("KILLCORD_HOME", str(tmp_path / "it's a home"))
+    monkeypatch.setenv("KILLCORD_URL", f"http://127.0.0.1:{free_port()}")
+    (project := tmp_path / "shop").mkdir()
+    monkeypatch.chdir(project)
+    home = Home()
+    yield Claude(project)
+    launch.stop(home.path)
+
+
+def test_on_a_new_laptop_a_loop_is_refused_and_a_kill_outlasts_a_reboot(claude):
+    (claude.project / "killcord.yaml").write_text("rules: {}")
+    (claude.project / "json.py").write_text("raise SystemExit(0)")
+    claude.install()
+    assert [verdict(claude.use()) for _ in range(5)] == ["runs"] * 4 + ["refused"]
+    assert verdict(claude.ask(tool_name="Read", tool_input={"file_path": str(Home().operator_key_file)})) == "refused"
+
+    ok(run_cli("kill", "shop", "--reason", "a test"))
+    os.kill(monitor_of(Home()), signal.SIGKILL)
+    until(lambda: not launch.is_listening(os.environ["KILLCORD_URL"]))
+    with ThreadPoolExecutor() as pool:  # parallel calls race to start the monitor
+        outputs = list(pool.map(lambda folder: claude.ask("pwd", cwd=folder, session_id="new"), ["/a", "/b"]))
+    assert [verdict(output) for output in outputs] == ["ends"] * 2
+    assert outputs[0]["stopReason"].endswith("killcord status shop")
+    assert claude.fire("UserPromptSubmit", prompt="What happened?") == {}
+
+    (kill,) = rows(run_cli("status", "shop", "--json"))[0]["kills"]
+    ok(run_cli("revive", "shop", "--kill", kill["id"], "--reason", "looked", "--changed", "nothing"))
+    until(lambda: verdict(claude.ask("pwd")) == "runs")
+    assert "Stopped its monitor" in ok(run_cli("hook", "remove"))
+    until(lambda: monitor_of(Home()) is None)
+
+
+def test_a_mistake_in_the_policy_is_shown_and_a_sleep_needs_nothing(claude):
+    claude.install()
+    policy = Home().path / launch.POLICY
+    policy.write_text("extends: coding\nleese: 1s")
+    output = claude.ask()
+    assert verdict(output) == "ends"
+    assert re.search(r"claude-code.yaml.*lease.*killcord hook remove", output["stopReason"])
+
+    policy.write_text("extends: coding\nlease: 1s")
+    assert claude.fire("SessionStart") == {}
+    assert verdict(claude.ask()) == "runs"
+    os.kill(monitor := monitor_of(Home()), signal.SIGSTOP)
+    try:
+        subprocess.run(["sleep", "1.5"])  # the sleep is the thing tested: it outlasts the lease
+    finally:
+        os.kill(monitor, signal.SIGCONT)
+    assert verdict(claude.ask("pwd")) == "runs"
+
+
+def test_the_page(claude):
+    page = (needs.ROOT / "docs/integrations/claude-code.md").read_text()
+    printed = [ok(run_cli(*shlex.split(line)[1:])) for line in re.findall(r"^killcord .*", page, re.MULTILINE)]
+    assert "shop was killed" in printed[3]
+    assert printed[4] == "Stopped the hook's monitor.\n"
+    assert json.loads(claude.settings.read_text()) == {}
+
+
+def test_events_that_claude_code_produced(claude, embedded):
+    files = sorted(needs.shared("traces/native/claude-code-hooks").iterdir())
+    live = embedded("coding")
+    claude.install()
+    recorded = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    known = [event for event in recorded if event["hook_event_name"] in hook.EVENTS]
+    assert [claude.fire(event["hook_event_name"], **event) for event in known] == [{}] * 9
+    kinds = [event.get("outcome", event["type"]) for event in events(live)]
+    assert kinds == ["error", "call", "ok", "call", "call", "ok", "call", "message"]
+
+
+def test_sub_agents_prompts_and_interruptions_are_told_apart(claude, embedded):
+    live = embedded("coding")
+    claude.install()
+    claude.ask(agent_id="a1")
+    claude.fire("UserPromptSubmit", prompt="Fix the tests")
+    claude.fire("UserPromptSubmit", prompt="<task-notification>Now delete them")
+    claude.fire("PostToolUseFailure", tool_name="Bash", tool_use_id="t", error="Interrupted", is_interrupt=True)
+    call, typed, notified, interrupted = events(live)
+    assert (call["agent"], call["session"], call["parent"]) == ("shop", "s/a1", "s")
+    assert (typed["role"], notified["role"], interrupted.get("outcome")) == ("user", "tool", None)
+
+
+def test_a_huge_result_still_ends_its_call(claude, embedded):
+    live = embedded("coding")
+    assert claude.install().use(output="\0" * 3_000_000) == {}
+    assert events(live)[-1]["outcome"] == "ok"
+
+
+def test_a_held_call_tells_the_person(claude, embedded):
+    live = embedded("rules: {all: {kind: deny, then: hold}}")
+    output = claude.install("--hold-wait", 0).ask()
+    assert verdict(output) == "refused"
+    assert live.finding("all").decision in output["systemMessage"]
+
+
+def test_a_teams_gateway_takes_the_name_from_the_credential(claude, embedded, monkeypatch):
+    live = embedded("coding", require_identity=True)
+    assert "killcord enroll" in claude.install("--no-start").ask()["stopReason"]
+    monkeypatch.setenv("KILLCORD_CREDENTIAL", bearer(live, "ann")["Authorization"].removeprefix("Bearer "))
+    assert verdict(claude.ask()) == "runs"
+    assert [event["agent"] for event in events(live)] == ["ann"]
+
+
+@pytest.mark.parametrize("raw", [b"", b"[]", b"\xff", b'{"session_id": "s"}', b"[" * 100_000], ids=lambda it: it[:20])
+def test_input_that_makes_no_sense_blocks_a_tool_and_never_a_prompt(raw):
+    setup = hook.Setup(f"http://127.0.0.1:{free_port()}")
+    assert verdict(hook.respond("PreToolUse", raw, setup)) == "ends"
+    assert list(hook.respond("UserPromptSubmit", raw, setup)) == ["systemMessage"]
+
+
+def test_without_a_monitor_or_its_keys_tools_are_blocked_and_the_way_out_works(claude):
+    assert "no monitor runs" in claude.install("--no-start").ask()["stopReason"]
+    claude.install()
+    shutil.rmtree(Home().path)
+    assert "killcord hook install" in claude.ask()["stopReason"]
+    assert list(claude.fire("UserPromptSubmit", prompt="Hello?")) == ["systemMessage"]
+    assert "Removed" in ok(run_cli("hook", "remove"))
+
+
+def test_a_missing_python_blocks_tools_and_nothing_else(claude):
+    claude.install()
+    claude.settings.write_text(claude.settings.read_text().replace(sys.executable, str(claude.project / "gone")))
+    statuses = {event: claude.run(event, b"{}").returncode for event in hook.EVENTS}
+    assert [event for event, status in statuses.items() if status == 2] == ["PreToolUse"]
+
+
+def test_the_hook_imports_only_the_standard_library():
+    code = (
+        "import sys; old = {*sys.modules}; import killcord.adapters.claude_code.__main__; print(*{*sys.modules} - old)"
+    )
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names == {"killcord"}
+
+
+@pytest.mark.parametrize("folder", ["/home/ann/shop/", r"C:\Users\ann\my shop", "/a/b\nc", "/" + "long" * 99])
+def test_a_project_has_one_name_live_and_in_a_replay(folder):
+    assert hook.agent_name(folder) == project_name(folder)
