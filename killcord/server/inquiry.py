@@ -27,7 +27,7 @@ class Inquiry:
         self._gateway, self._caller, self._call, self._has_left = gateway, caller, call, has_left
         self._partition = gateway.partition_of(call.agent)
         self._id = str(call.id)
-        self._is_logged = False
+        self._was_sent = False
 
     async def answer(self, hold_wait: float) -> Answer:
         patient_until, approvals = time.monotonic() + hold_wait, self._partition.approvals
@@ -53,7 +53,7 @@ class Inquiry:
         return self._partition.control.halt_of(call.agent, sessions)
 
     async def _verdict(self) -> Verdict | None:
-        partition, self._is_logged = self._partition, False
+        partition, self._was_sent = self._partition, False
         if partition.is_silent and not self._fails_open():
             # As after a sleep, the heartbeat that ends the silence may be on its way.
             patience = (partition.policy or Policy()).confirm_timeout
@@ -64,8 +64,8 @@ class Inquiry:
         sent = replace(await asyncio.to_thread(self._as_sent, policy), confirm=True)
         with partition.awaiting(sent) as awaited, suppress(LogUnavailable, TimeoutError):
             async with asyncio.timeout(policy.confirm_timeout):
+                self._was_sent = True
                 await self._gateway.send(sent, self._caller)
-                self._is_logged = True
                 await partition.until(lambda: awaited.verdict or self._halt(), policy.confirm_timeout)
         return awaited.verdict
 
@@ -100,9 +100,9 @@ class Inquiry:
                 answer = self._refusal(objection.rule, objection.response, objection.reason)
             else:
                 answer = Answer(decision="allow", id=self._id)
-                if not self._is_logged:
+                if not self._was_sent:
                     await self._try_to_send(await asyncio.to_thread(self._as_sent, policy), policy)
-        if policy and self._is_logged and answer.decision != "allow":
+        if policy and self._was_sent and answer.decision != "allow":
             # The monitor may yet allow the call, and must not then wait for a probe that never started.
             outcome = Outcome(agent=call.agent, session=call.session, id=call.id, tool=call.tool, outcome="abandoned")
             await self._try_to_send(outcome, policy)
