@@ -15,6 +15,7 @@ from killcord.cli.terminal import say
 from killcord.connect import DEFAULT_PORT, chosen_url
 from killcord.errors import KillcordError
 from killcord.home import Home
+from killcord.server.pacing import DEFAULT_RATE
 
 
 def serve(
@@ -27,6 +28,9 @@ def serve(
     ] = False,
     tls_cert: Annotated[Path | None, typer.Option(help="Serve HTTPS with this certificate chain.")] = None,
     tls_key: Annotated[Path | None, typer.Option(help="Its key, if that is in another file.")] = None,
+    max_rate: Annotated[
+        int, typer.Option(min=1, help="Events a second that one agent may send before it has to wait.")
+    ] = DEFAULT_RATE,
 ) -> None:
     """Run the embedded monitor: one process on SQLite. With a kafka:// address, be the HTTP gateway to it.
 
@@ -45,7 +49,9 @@ def serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopping.set())
     tls = _tls(tls_cert, tls_key) if tls_cert else None
-    with serving(home, source, host=host, port=port, require_identity=require_identity, tls=tls) as server:
+    with serving(
+        home, source, host=host, port=port, require_identity=require_identity, tls=tls, max_rate=max_rate
+    ) as server:
         if isinstance(source, str):
             say(f"The gateway to Kafka is at {server.url}")
         else:

@@ -1,6 +1,7 @@
 """What every route shares."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import groupby
@@ -18,6 +19,7 @@ from killcord.records.signing import Trust
 from killcord.records.status import DeadLetter
 from killcord.records.wire import BadEvent, dump_event, parse_event
 from killcord.server.access import Access, Caller, unauthorized
+from killcord.server.pacing import Pacing
 from killcord.server.partition import Partition
 from killcord.server.redaction import redacted
 from killcord.server.tail import Tail
@@ -27,7 +29,7 @@ MAX_QUESTIONS: Final = 1000
 
 
 class Gateway:
-    def __init__(self, log: Log, trust: Trust, access: Access, is_healthy: Callable[[], bool]) -> None:
+    def __init__(self, log: Log, trust: Trust, access: Access, is_healthy: Callable[[], bool], pacing: Pacing) -> None:
         self.log, self.trust, self.access, self.is_healthy = log, trust, access, is_healthy
         self.partitions = log.partitions()
         self.is_closing = False
@@ -35,6 +37,7 @@ class Gateway:
         """Held while a large request is taken apart, so that its cost in memory is paid once at a time."""
         self._known = [Partition(trust) for _ in range(self.partitions)]
         self._questions = 0
+        self._pacing = pacing
         self._tails: dict[Topic, Tail] = {}
         self._opening = asyncio.Lock()
 
@@ -95,6 +98,8 @@ class Gateway:
         """Append the sound events and dead-letter the rest. Returns the reason for each of those, by its index."""
         if len(events) > MAX_EVENTS:
             raise web.HTTPRequestEntityTooLarge(MAX_EVENTS, len(events), text=f"send at most {MAX_EVENTS:,} events")
+        if delay := self._pacing.delay(_sender(events, caller), events, time.monotonic()):
+            await asyncio.sleep(delay)
         return await asyncio.to_thread(self._publish, events, caller)
 
     async def _publish_one(self, event: bytes, caller: Caller) -> None:
@@ -127,6 +132,16 @@ class Gateway:
             raise BadEvent(f"the request does not carry the credential of {agent!r}")
         proof = caller.credential.prove(raw) if caller.credential else None
         return Record(Topic.EVENTS, partition_of(agent, self.partitions), agent.encode(), raw, proof)
+
+
+def _sender(events: Sequence[bytes], caller: Caller) -> str:
+    """Without a credential, a request counts against the agent of its first event."""
+    if caller.credential:
+        return caller.credential.agent
+    try:
+        return parse_event(events[0]).agent if events else ""
+    except BadEvent:
+        return ""
 
 
 GATEWAY: Final = web.AppKey("gateway", Gateway)

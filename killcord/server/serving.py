@@ -23,6 +23,7 @@ from killcord.policy import Policy
 from killcord.server.access import Access, is_loopback
 from killcord.server.app import create_app
 from killcord.server.gateway import Gateway
+from killcord.server.pacing import DEFAULT_RATE, Pacing
 
 _THREADS: Final = 32
 
@@ -42,6 +43,7 @@ def serving(
     port: int = 0,
     require_identity: bool = False,
     tls: ssl.SSLContext | None = None,
+    max_rate: int = DEFAULT_RATE,
 ) -> Iterator[Server]:
     """Serve from background threads. `source` is the embedded monitor's policy, or the address of a Kafka."""
     trust = home.trust()
@@ -57,7 +59,7 @@ def serving(
             monitor = EmbeddedMonitor(database, home.monitor_setup(source))
             monitor.start()
             stack.callback(monitor.stop)
-        gateway = Gateway(log, trust, access, lambda: monitor is None or monitor.healthy)
+        gateway = Gateway(log, trust, access, lambda: monitor is None or monitor.healthy, Pacing(max_rate))
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         thread = stack.enter_context(in_background(create_app(gateway), listener, tls))
         yield Server(
