@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from contextlib import closing
 from dataclasses import asdict
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Final
@@ -17,7 +18,7 @@ from killcord.records.times import format_time
 
 if TYPE_CHECKING:
     from killcord.actions.record import ActionRecord
-    from killcord.actions.recovery import Handled
+    from killcord.actions.recovery import Handled, Recovery
 
 SWEEP_EVERY: Final = 2
 
@@ -113,18 +114,23 @@ def recover(
     Example:  killcord actions recover --app shop.refunds --follow
     """
     from killcord.actions.catalog import declared_in
+    from killcord.actions.errors import LedgerError
     from killcord.actions.opening import open_ledger
     from killcord.actions.recovery import Guards, Recovery
 
     actions = declared_in(_required(apps)).values()
     with open_ledger(ledger, create=follow) as opened, Guards(url) as guards, Recovery(opened, actions, guards) as job:
         last: list[Handled] = []
+        outage = None
         while True:
-            known, last = {(it.record.id, it.problem) for it in last if it.problem}, []
-            for handled in job.sweep(agent):
-                last.append(handled)
-                if (handled.record.id, handled.problem) not in known:
-                    _report(handled, as_json)
+            try:
+                last, outage = _sweep(job, agent, last, as_json), None
+            except LedgerError as error:
+                if not follow:
+                    raise
+                if outage is None:
+                    complain(f"{error}; trying again")
+                outage = error
             if not follow:
                 break
             time.sleep(SWEEP_EVERY)
@@ -156,11 +162,11 @@ def rollback(
     from killcord.actions.catalog import declared_in
     from killcord.actions.opening import open_ledger
     from killcord.actions.recovery import Guards, Handled
-    from killcord.operator import Operator
+    from killcord.cli.reach import reach_operator
 
-    operator = Operator.connect(url)
-    start = orders.start_of_finding(operator.log, agent, since) if since[:1].isalpha() else moment(since)
-    with open_ledger(ledger, create=False) as opened, Guards(url) as guards:
+    operator = reach_operator(url)
+    with closing(operator.log), open_ledger(ledger, create=False) as opened, Guards(url) as guards:
+        start = orders.start_of_finding(operator.log, agent, since) if since[:1].isalpha() else moment(since)
         plan = orders.plan_rollback(opened, agent, start)
         ready = sum(orders.obstacle(record) is None for record in plan)
         if not as_json:
@@ -202,10 +208,11 @@ def resolve(
     """
     from killcord.actions import orders
     from killcord.actions.opening import open_ledger
-    from killcord.operator import Operator
+    from killcord.cli.reach import reach_operator
 
-    with open_ledger(ledger, create=False) as opened:
-        record = orders.resolve(opened, name, verdict.value, Operator.connect(url), reason=reason)
+    operator = reach_operator(url)
+    with closing(operator.log), open_ledger(ledger, create=False) as opened:
+        record = orders.resolve(opened, name, verdict.value, operator, reason=reason)
     say(_line(record))
     if verdict is Resolution.RETRY or record.parent:
         say("To carry on from here: killcord actions recover --app ...")
@@ -248,6 +255,16 @@ def rehearse(
             say(f"{scene.crash:32}{words[scene.once]:6}{words[scene.undone]:8}{scene.problem or ''}".rstrip())
         if scene.problem:
             raise typer.Exit(1)
+
+
+def _sweep(recovery: "Recovery", agent: str | None, before: list["Handled"], as_json: bool) -> list["Handled"]:
+    """A problem that the sweep before reported is not reported again."""
+    known, swept = {(it.record.id, it.problem) for it in before if it.problem}, []
+    for handled in recovery.sweep(agent):
+        swept.append(handled)
+        if (handled.record.id, handled.problem) not in known:
+            _report(handled, as_json)
+    return swept
 
 
 def _required(apps: list[str] | None) -> list[str]:

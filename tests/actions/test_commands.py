@@ -1,12 +1,15 @@
 import json
+import sqlite3
 import time
+from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
-
 from actions import bank
 from actions.people import answer, in_background, next_hold, one_database
-from killcord import Killed
+
+from killcord import Guard, Killed
 from killcord.actions import NeedsReview, Runner
 from killcord.actions.record import Proposal, id_of
 from killcord.actions.states import Signal
@@ -123,6 +126,39 @@ def test_recover_finishes_what_has_lapsed(deployment, ledger):
     assert "No lease" in run_cli("actions", "recover", *APP, "--agent", "support").stdout
     result = run_cli("actions", "recover", *APP, "--json")
     assert (result.exit_code, [row["state"] for row in rows(result)], bank.balance()) == (0, ["committed"] * 2, 3)
+
+
+@one_database
+def test_following_outlasts_an_outage_of_the_ledger(deployment, ledger, address, monkeypatch):
+    left_in_flight(ledger, "lost", 2, landed=False)
+
+    def rename(old, new):
+        with closing(sqlite3.connect(address)) as database:
+            database.execute(f"ALTER TABLE {old} RENAME TO {new}")
+
+    def between_sweeps():
+        yield
+        yield rename("away", "killcord_actions")
+        raise KeyboardInterrupt
+
+    pauses = between_sweeps()
+    monkeypatch.setattr("killcord.cli.actions.time", SimpleNamespace(sleep=lambda _seconds: next(pauses)))
+    rename("killcord_actions", "away")
+    assert run_cli("actions", "recover", *APP).exit_code == 1
+    result = run_cli("actions", "recover", *APP, "--follow")
+    assert (result.stderr.count("trying again"), ledger.get("lost").state, bank.balance()) == (1, "committed", 2)
+
+
+@one_database
+def test_rollback_works_with_the_embedded_monitor_down(prepare, ledger, monkeypatch):
+    monkeypatch.setattr("killcord.actions.orders.MONITOR_WAIT", 0)
+    deployment = prepare("rules: {}").as_process()
+    with Guard("billing") as guard:
+        Runner(guard, ledger).run(bank.transfer, to_bob(5), key="k")
+    deployment.kill_monitors()
+    assert (rollback("--yes", "--reason", "in an outage").exit_code, bank.balance()) == (0, 0)
+    deployment.start_monitor()
+    until(lambda: on_audit_trail(deployment, "rollback", "in an outage"))
 
 
 def in_doubt(runner, key="k", to="bob"):
