@@ -95,7 +95,8 @@ class Activity:
             note_outcome(step, event)
         if isinstance(event, Outcome | FoldedCall) and event.type != "call" and (grain := self._calls.get(key)):
             self._calls[key], tally = None, self._tallies[grain]
-            tally["cost"] += event.cost or 0 if isinstance(event, Outcome) else 0
+            if isinstance(event, Outcome):
+                tally["cost"] += event.cost or 0
             tally["ran"] -= 1
             tally[_ENDINGS.get(event.outcome or "", "ran")] += 1
 

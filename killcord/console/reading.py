@@ -19,6 +19,7 @@ from killcord.operator import Operator, approvals
 from killcord.operator.explanations import explain
 from killcord.operator.overview import Standing
 from killcord.records.events import AgentName, Id, Name
+from killcord.records.times import format_duration
 
 routes: Final = web.RouteTableDef()
 
@@ -26,6 +27,8 @@ PAGE: Final = 50
 
 _STEPS: Final = 50
 _EVIDENCE: Final = 2000
+_DURATIONS: Final = {"per", "span", "within"}
+_LATEST_ALERTS: Final = 12
 
 
 class _Listing(BaseModel):
@@ -83,7 +86,7 @@ async def get_pulse(request: web.Request) -> web.Response:
             "policy": policy and {"version": policy.version, "shadow": policy.policy.get("mode") == "shadow"},
             "standings": Counter(fleet.standings(overview, now).values()),
             "matters": fleet.open_matters(overview, now),
-            "alerts": [row.model_dump() for row in board.alerts.find()[:12]],
+            "alerts": [row.model_dump() for row in board.alerts.find()[:_LATEST_ALERTS]],
         }
     )
 
@@ -144,7 +147,7 @@ async def get_explanation(request: web.Request) -> web.Response:
             **row_of(finding, why.resolution).model_dump(),
             **finding.model_dump(include={"message", "kind", "session", "decision"}),
             "glob": bool(why.kill and why.kill.glob),
-            "evidence": [[name, _evidence_text(value)] for name, value in evidence.items()],
+            "evidence": [[name, _evidence_text(name, value)] for name, value in evidence.items()],
             "steps": [step.model_dump() for step in reversed(why.steps)],
         }
     )
@@ -182,7 +185,9 @@ def _held_call(operator: Operator, asked: _Decision) -> approvals.HeldCall:
     return approvals.held_call(operator.log, hold)
 
 
-def _evidence_text(value: object) -> str:
+def _evidence_text(name: str, value: object) -> str:
+    if name in _DURATIONS and isinstance(value, int | float):
+        return format_duration(value)
     if isinstance(value, float):
         return f"{value:,.2f}".rstrip("0").rstrip(".") if abs(value) >= 0.1 else f"{value:.2g}"
     return as_text(value, within=_EVIDENCE)

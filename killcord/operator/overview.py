@@ -70,6 +70,7 @@ class Overview:
         self.statuses: dict[str, AgentStatus] = {}
         self.positions = {topic: dict.fromkeys(self.controls, 0) for topic in (Topic.CONTROL, Topic.STATUS)}
         self._heartbeats: dict[int, bytes] = {}
+        self._checked: dict[int, Heartbeat | None] = {}
         self.partition_of = cache(partial(partition_of, partitions=partitions))
 
     @classmethod
@@ -88,6 +89,7 @@ class Overview:
                 latest[entry.key] = entry
             elif entry.key == HEARTBEAT_KEY:
                 self._heartbeats[entry.partition] = entry.value
+                self._checked.pop(entry.partition, None)
             else:
                 self.controls[entry.partition].read([entry])
         for entry in latest.values():
@@ -98,6 +100,11 @@ class Overview:
                     self.controls[entry.partition].admit(envelope, vouched=True)
 
     def heartbeat(self, partition: int) -> Heartbeat | None:
+        if partition not in self._checked:
+            self._checked[partition] = self._check_heartbeat(partition)
+        return self._checked[partition]
+
+    def _check_heartbeat(self, partition: int) -> Heartbeat | None:
         try:
             beat = self.controls[partition].keyring.open(parse_envelope(self._heartbeats.get(partition, b"")))
         except Untrusted:
@@ -178,7 +185,10 @@ class Overview:
         """The guards that a kill waits for."""
         if self._enforced(kill, status.agent) == "ended":
             return []
-        return [guard for guard in status.guards if guard.seen > kill.ts - GUARD_SILENCE]
+        # Silence counts only while a monitor was there to hear.
+        beat = self.heartbeat(self.partition_of(status.agent))
+        since = (min(kill.ts, beat.ts) if beat else kill.ts) - GUARD_SILENCE
+        return [guard for guard in status.guards if guard.seen > since]
 
     def _confirms(self, guard: GuardStatus, kill: Kill, name: str) -> bool:
         if kill.level != "stop" or len(guard.kills) < LISTED_CONFIRMATIONS or kill.id in guard.kills:

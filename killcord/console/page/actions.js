@@ -9,7 +9,12 @@ import { quoted, sentence } from "./words.js";
 
 const TONES = { committed: "fine", "needs-review": "asking", "rolled-back": "plain", abandoned: "plain" };
 const FILTERS = ["needs-review", "proposed", "in-flight", "committed", "rolled-back"];
-const UNDONE = { direct: "Directly", compensate: "By a compensating action", "by-hand": "By a person", never: "It cannot be undone" };
+const UNDONE = {
+  direct: "Directly",
+  compensate: "By a compensating action",
+  "by-hand": "By a person",
+  never: "It cannot",
+};
 
 const labelOf = (state) => sentence(state.replace("-", " "));
 const statePill = (state) => pill({ label: labelOf(state), tone: TONES[state] ?? "warning" });
@@ -43,10 +48,15 @@ export function actionsPage({ agent, state }) {
   const source = watch("actions", { agent, state }, { every: 2, keep: true });
   const list = ({ rows, more, absent }) => [
     rows.length ? actionsTable(rows) : empty(absent ? `${sentence(absent)}.` : "No action matches."),
-    more && h("p.more", `These are the latest ${rows.length}. For more: `, h("code", "killcord actions list --limit 1000")),
+    more &&
+      h("p.more", `These are the latest ${rows.length}. For more: `, h("code", "killcord actions list --limit 1000")),
   ];
   return [
-    h("div.title", h("h1", "Actions", agent && [" of ", agentLink(agent)]), agent && button("Show all", () => adjust({ agent: null }))),
+    h(
+      "div.title",
+      h("h1", "Actions", agent && [" of ", agentLink(agent)]),
+      agent && button("Show all", () => adjust({ agent: null })),
+    ),
     h("div.filters", choices("State", "state", [["", "All"], ...FILTERS.map((it) => [it, labelOf(it)])])),
     h("div.panel", loaded(source, list)),
   ];
@@ -54,20 +64,24 @@ export function actionsPage({ agent, state }) {
 
 export function actionPage({ id }) {
   const line = ({ ts, state, by, note }) =>
-    h("tr", h("td", timeAt(ts)), h("td", statePill(state)), h("td", note), h("td.soft", by));
+    h("tr", h("td", timeAt(ts)), h("td", labelOf(state)), h("td", note), h("td.soft", by));
   return loaded(watch("action", { id }, { every: 2 }), (action) => [
     h(
       "div.title",
       h("h1", h("span.name", action.action), " by ", agentLink(action.agent)),
       statePill(action.state),
-      action.state === "needs-review" && h("div.buttons", button("Resolve", () => resolveAction(action), "primary")),
+      action.state === "needs-review" &&
+        h(
+          "div.buttons",
+          button("Resolve", () => resolveAction(action), "primary"),
+        ),
     ),
     action.note && h("p.lead", action.note),
     facts([
       ["Key", h("code", action.key)],
       ["Id", h("code", action.id)],
       ["Session", action.session],
-      ["Undone", UNDONE[action.undo]],
+      ["How it can be undone", UNDONE[action.undo]],
       ["ETag read", action.etag && h("code", action.etag)],
       ["Part of", action.parent && h("a", { href: to("action", { id: action.parent }) }, action.parent)],
     ]),
@@ -76,9 +90,13 @@ export function actionPage({ id }) {
       h(
         "div.stack",
         panel("History", null, table("history", ["Time", "State", "Note", "By"], action.history.map(line))),
-        action.children.length > 0 && panel("Its steps and compensations", null, actionsTable(action.children, { withAgent: false })),
+        action.children.length > 0 &&
+          panel("Its steps and compensations", null, actionsTable(action.children, { withAgent: false })),
       ),
-      h("div.stack", action.values.map(([label, text]) => panel(label, null, h("pre", text)))),
+      h(
+        "div.stack",
+        action.values.map(([label, text]) => panel(label, null, h("pre", text))),
+      ),
     ),
   ]);
 }

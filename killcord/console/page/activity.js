@@ -98,7 +98,17 @@ function roundUp(peak) {
 
 export function toolsPanel({ source: { data } }) {
   const share = ([tool, calls]) =>
-    h("li", { key: tool }, h("span.name", tool), h("span.soft", count(calls, "call")), h("svg", { "aria-hidden": "true" }, h("rect", { width: `${(100 * calls) / data.tools[0][1]}%`, height: "100%", rx: 2.5 })));
+    h(
+      "li",
+      { key: tool },
+      h("span.name", tool),
+      h("span.soft", count(calls, "call")),
+      h(
+        "svg",
+        { "aria-hidden": "true" },
+        h("rect", { width: `${(100 * calls) / data.tools[0][1]}%`, height: "100%", rx: 2.5 }),
+      ),
+    );
   return data?.tools.length > 0 && panel("Busiest tools", null, h("ul.tools", data.tools.map(share)));
 }
 
@@ -107,7 +117,11 @@ export function stepsTable(agent, steps, otherwise) {
   if (!steps.length) return empty(otherwise);
   const hasSessions = steps.some((step) => step.session);
   const stopper = (session) =>
-    h("button.quiet", { type: "button", title: "Stop this session", onclick: () => stopSession(agent, session) }, session);
+    h(
+      "button.quiet",
+      { type: "button", title: "Stop this session", onclick: () => stopSession(agent, session) },
+      session,
+    );
   const row = (step) =>
     h(
       `tr.${step.concerned ? "concerned" : ""}`,

@@ -5,7 +5,20 @@ import { watch } from "./api.js";
 import { breakerCard, holdCard, killCard } from "./cards.js";
 import { killAgent } from "./dialogs.js";
 import { h } from "./dom.js";
-import { agentLink, button, choices, empty, facts, loaded, pager, panel, pill, search, timeAgo, timeAt } from "./parts.js";
+import {
+  agentLink,
+  button,
+  choices,
+  empty,
+  facts,
+  loaded,
+  pager,
+  panel,
+  pill,
+  search,
+  timeAgo,
+  timeAt,
+} from "./parts.js";
 import { adjust, to } from "./places.js";
 import { sentence } from "./words.js";
 
@@ -35,9 +48,16 @@ export function alertsPage({ text, severity, agent, page }) {
   const source = watch("alerts", { text, severity, agent, page }, { keep: true });
   const otherwise = text || severity || agent ? "No alert matches." : undefined;
   return [
-    h("div.title", h("h1", "Alerts", agent && [" of ", agentLink(agent)]), agent && button("Show all", () => adjust({ agent: null }))),
+    h(
+      "div.title",
+      h("h1", "Alerts", agent && [" of ", agentLink(agent)]),
+      agent && button("Show all", () => adjust({ agent: null })),
+    ),
     h("div.filters", search("Find alerts by agent, rule or text"), choices("Severity", "severity", SEVERITIES)),
-    h("div.panel", loaded(source, (data) => [alertList(data.rows, otherwise), pager(data)])),
+    h(
+      "div.panel",
+      loaded(source, (data) => [alertList(data.rows, otherwise), pager(data)]),
+    ),
   ];
 }
 
@@ -53,8 +73,15 @@ export function alertPage({ id }) {
       h(
         "div.title",
         h("h1", glob ? ["Every agent that matches ", h("span.name", agent)] : agentLink(agent), ` ${alert.outcome}`),
-        pill(resolution ? { label: "Resolved", tone: "fine" } : { label: sentence(alert.severity), tone: alert.severity }),
-        !glob && kill?.level !== "kill" && h("div.buttons", button("Kill", () => killAgent(agent), "danger")),
+        pill(
+          resolution ? { label: "Resolved", tone: "fine" } : { label: sentence(alert.severity), tone: alert.severity },
+        ),
+        !glob &&
+          kill?.level !== "kill" &&
+          h(
+            "div.buttons",
+            button("Kill", () => killAgent(agent), "danger"),
+          ),
       ),
       h("p.lead", alert.message),
       facts([
@@ -70,7 +97,11 @@ export function alertPage({ id }) {
         h(
           "div.stack",
           !glob && chartPanel(watchActivity(agent, alert.ts), related),
-          panel("What led to it", h("span.soft", "Newest first"), stepsTable(agent, alert.steps, "The log has no calls from before it.")),
+          panel(
+            "What led to it",
+            h("span.soft", "Newest first"),
+            stepsTable(agent, alert.steps, "The log has no calls from before it."),
+          ),
         ),
         panel(
           "Evidence",

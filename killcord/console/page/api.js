@@ -65,18 +65,19 @@ export function watching(draw) {
 }
 
 async function poll(source) {
-  source.due = Infinity;
+  Object.assign(source, { due: Infinity, asked: Date.now() });
   try {
     Object.assign(source, { data: await request(source.url), error: null, at: Date.now() });
   } catch (error) {
     source.error = error;
   }
+  source.asked = null;
   source.due = Date.now() + 1000 * (source.error ? 2 : source.every);
   redraw();
 }
 
 function refresh() {
-  for (const source of sources.values()) if (source.due !== Infinity) poll(source);
+  for (const source of sources.values()) if (source.due < Infinity) poll(source);
 }
 
 // A tab in the background still counts what needs a person, in its title.

@@ -13,7 +13,15 @@ function card({ id, tone, title, text, notes, buttons }) {
   return h(
     `article.card.${tone}`,
     { key: id },
-    h("div", h("h3", title), h("p", text), h("p.notes", notes.filter(Boolean).map((note) => h("span", note)))),
+    h(
+      "div",
+      h("h3", title),
+      h("p", text),
+      h(
+        "p.notes",
+        notes.filter(Boolean).map((note) => h("span", note)),
+      ),
+    ),
     h("div.buttons", buttons),
   );
 }
@@ -36,7 +44,10 @@ export function holdCard(hold) {
 export function killCard(kill) {
   const whom = kill.glob
     ? ["Every agent that matches ", h("a.name", { href: to("fleet", { text: kill.agent }) }, kill.agent)]
-    : [kill.level === "stop" && ["The session ", h("span.name", kill.session || "(default)"), " of "], agentLink(kill.agent)];
+    : [
+        kill.level === "stop" && ["The session ", h("span.name", kill.session || "(default)"), " of "],
+        agentLink(kill.agent),
+      ];
   const isRequested = kill.state === "requested";
   const inFlight = kill.in_flight.map(([tool, calls]) => (calls > 1 ? `${tool} × ${number(calls)}` : tool));
   return card({
@@ -46,7 +57,10 @@ export function killCard(kill) {
     text: kill.reason,
     notes: [
       isRequested
-        ? pill({ label: `Requested: ${count(kill.waiting_for, "guard has", "guards have")} not confirmed`, tone: "warning" })
+        ? pill({
+            label: `Requested: ${count(kill.waiting_for, "guard has", "guards have")} not confirmed`,
+            tone: "warning",
+          })
         : pill({ label: kill.agents ? "Confirmed" : "No such agent has reported", tone: "plain" }),
       [kill.rule ? `By the rule ${kill.rule}, ` : `By ${kill.by}, `, timeAgo(kill.ts)],
       kill.glob && count(kill.agents, "agent"),
@@ -69,7 +83,7 @@ export function breakerCard(breaker) {
       `By the rule ${breaker.rule}`,
       breaker.session && `In the session ${breaker.session}`,
     ],
-    buttons: [why(breaker.id), button("Close", () => resetBreaker(breaker))],
+    buttons: [why(breaker.id), button("Close breaker", () => resetBreaker(breaker))],
   });
 }
 
@@ -89,7 +103,12 @@ export function matterCards({ holds, kills, stops, breakers }, reviews = []) {
   const some = ({ total, rows }, draw, noun) => [
     rows.map(draw),
     total > rows.length &&
-      h("p.more", { key: noun }, `And ${number(total - rows.length)} more ${noun}. `, h("a", { href: to("fleet") }, "See the fleet")),
+      h(
+        "p.more",
+        { key: noun },
+        `And ${number(total - rows.length)} more ${noun}. `,
+        h("a", { href: to("fleet") }, "See the fleet"),
+      ),
   ];
   return [
     some(holds, holdCard, "held calls"),

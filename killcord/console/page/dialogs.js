@@ -11,7 +11,7 @@ let current = null;
 let noticeTimer;
 
 dialog.addEventListener("close", () => {
-  if (!dialog.open) current = null;
+  if (!dialog.open) current = null; // unless another has opened since
   redraw();
 });
 
@@ -27,11 +27,19 @@ export function drawDialog() {
     event.preventDefault();
     submit?.();
   };
-  const row = h("div.buttons", state.busy && h("span.soft", "Sending…"), button("Cancel", () => dialog.close()), buttons);
+  const row = h(
+    "div.buttons",
+    state.busy && h("span.soft", "Sending…"),
+    button("Cancel", () => dialog.close()),
+    buttons,
+  );
   const form = h("form", { key: state.key, oninput, onsubmit, autocomplete: "off" });
-  patch(form, h("h2", { id: "dialog-title" }, title), body, problem(state.error), row);
+  // With nothing to submit there is something to read, so the focus starts at the top and not in a field.
+  const heading = h("h2", { id: "dialog-title", ...(!submit && { tabindex: -1, autofocus: true }) }, title);
+  patch(form, heading, body, problem(state.error), row);
   patch(dialog, form);
-  if (!dialog.open) dialog.showModal();
+  if (!state.shown) dialog.showModal();
+  state.shown = true;
 }
 
 function open(describe) {
@@ -157,10 +165,14 @@ export function review({ agent, id, tool }) {
     const call = source.data;
     const answer = { agent, hold: id, reason };
     const ready = call && call.expires > now() && (call.target === null || call.target === target);
-    const approve = () => send("approve", { ...answer, digest: call.digest, target: call.target && target }, "Approved, for one call.");
+    const approve = () =>
+      send("approve", { ...answer, digest: call.digest, target: call.target && target }, "Approved, for one call.");
     return {
       title: ["Let ", h("span.name", call?.agent ?? agent), " call ", h("span.name", call?.tool ?? tool), "?"],
-      body: [h("div.stack", loaded(source, heldCall)), field("reason", "A note for the audit trail (optional)", { required: false })],
+      body: [
+        h("div.stack", loaded(source, heldCall)),
+        field("reason", "A note for the audit trail (optional)", { required: false }),
+      ],
       buttons: [
         button("Deny", () => send("deny", answer, "Denied the call.")),
         h("button.primary", { type: "button", key: "approve", disabled: !ready, onclick: approve }, "Approve once"),
@@ -194,7 +206,7 @@ export function resolveAction({ id, action, note }) {
         { "aria-label": "Its outcome" },
         option("verdict", "committed", "It happened, and it stands"),
         option("verdict", "rolled-back", "No trace of it is left"),
-        option("verdict", "retry", "Let `killcord actions recover` carry on from where it paused"),
+        option("verdict", "retry", "Let recovery carry on from where it paused"),
       ),
       reasonField(),
     ],

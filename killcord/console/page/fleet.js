@@ -7,11 +7,31 @@ import { now, watch } from "./api.js";
 import { matterCards } from "./cards.js";
 import { killAgent } from "./dialogs.js";
 import { h } from "./dom.js";
-import { STANDINGS, button, choices, empty, facts, loaded, pager, panel, pill, search, table, timeAgo } from "./parts.js";
+import {
+  STANDINGS,
+  button,
+  choices,
+  empty,
+  facts,
+  loaded,
+  pager,
+  panel,
+  pill,
+  search,
+  table,
+  timeAgo,
+} from "./parts.js";
 import { adjust, to } from "./places.js";
 import { number } from "./words.js";
 
-const COLUMNS = { agent: "Agent", standing: "State", calls: "Calls", refused: "Refused", findings: "Alerts", seen: "Last call" };
+const COLUMNS = {
+  agent: "Agent",
+  standing: "State",
+  calls: "Calls",
+  refused: "Refused",
+  findings: "Alerts",
+  seen: "Last call",
+};
 const LISTED = 8;
 
 export function fleetPage({ text, standing, sort = "standing", page }) {
@@ -54,13 +74,17 @@ export function agentPage({ name }) {
     const activity = watchActivity(name, agent.seen ?? now());
     const alerts = watch("alerts", { agent: name }, { slot: "its alerts" });
     const actions = watch("actions", { agent: name }, { every: 3, slot: "its actions" }).data?.rows ?? [];
-    const kill = agent.matters.kills.rows.find((it) => it.level === "kill");
+    const kill = agent.matters.kills.rows.findLast((it) => it.level === "kill");
     return [
       h(
         "div.title",
         h("h1.name", name),
         pill(agent.reported || kill ? STANDINGS[agent.standing] : { label: "Has not reported", tone: "plain" }),
-        h("div.buttons", button(kill ? "Kill again" : "Kill", () => killAgent(name), kill ? "" : "danger")),
+        (!kill || kill.glob) &&
+          h(
+            "div.buttons",
+            button("Kill", () => killAgent(name), "danger"),
+          ),
       ),
       facts([
         ["Last call", agent.seen ? timeAgo(agent.seen) : "never"],
@@ -82,13 +106,18 @@ export function agentPage({ name }) {
               actionsTable(actions.slice(0, LISTED), { withAgent: false }),
               kill && rollbackHint(name, kill),
             ),
-          panel("Latest calls", null, loaded(activity.source, ({ steps }) => stepsTable(name, steps, "No call was found in the last 24 h."))),
+          panel(
+            "Latest calls",
+            null,
+            loaded(activity.source, ({ steps }) => stepsTable(name, steps, "No call was found in the last 24 h.")),
+          ),
         ),
         h(
           "div.stack",
           panel(
             "Alerts",
-            alerts.data?.total > LISTED && h("a", { href: to("alerts", { agent: name }) }, `All ${number(alerts.data.total)}`),
+            alerts.data?.total > LISTED &&
+              h("a", { href: to("alerts", { agent: name }) }, `All ${number(alerts.data.total)}`),
             loaded(alerts, ({ rows }) => alertList(rows.slice(0, LISTED))),
           ),
           toolsPanel(activity),

@@ -31,15 +31,18 @@ let newestAlert;
 function draw() {
   const focused = document.activeElement;
   watching(() => {
-    const { data: pulse, error, at: heard } = watch("pulse");
+    const { data: pulse, error, at: heard, asked } = watch("pulse");
     const { page, query } = here();
     const { draw: drawPage, tab } = PAGES.get(page) ?? PAGES.get("now");
     const isLocked = error?.status === 401;
-    const isStale = Boolean(error) || (!document.hidden && Date.now() - heard > STALE_MS);
+    const isStale = Boolean(error) || (asked !== null && Date.now() - asked > STALE_MS);
     const isOpen = pulse && !isLocked;
     patch(at("#bar"), bar(isOpen && pulse, tab, isStale));
     patch(at("#warnings"), !isLocked && (isStale ? staleWarning(heard) : pulse && warnings(pulse)));
-    patch(main, h("div.stack", { key: visits }, isLocked ? locked() : pulse ? drawPage(query, pulse) : empty("Loading…")));
+    patch(
+      main,
+      h("div.stack", { key: visits }, isLocked ? locked() : pulse ? drawPage(query, pulse) : empty("Loading…")),
+    );
     patch(at("footer"), isOpen && footer(pulse));
     main.classList.toggle("stale", isStale && !isLocked);
     document.title = `${isStale ? "(offline) " : pulse ? badge(pulse) : ""}${TABS[tab]} · killcord`;
@@ -54,7 +57,12 @@ function draw() {
 
 function bar(pulse, current, isStale) {
   const tab = ([page, label]) => h("a", { href: to(page), "aria-current": page === current && "page" }, label);
-  const cord = h("svg", { viewBox: "0 0 16 16", "aria-hidden": "true" }, h("path", { d: "M8 0v7" }), h("circle", { cx: 8, cy: 11, r: 3.6 }));
+  const cord = h(
+    "svg",
+    { viewBox: "0 0 16 16", "aria-hidden": "true" },
+    h("path", { d: "M8 0v7" }),
+    h("circle", { cx: 8, cy: 11, r: 3.6 }),
+  );
   const health = isStale
     ? { label: "Offline", tone: "critical" }
     : pulse?.unwatched
@@ -71,7 +79,13 @@ function bar(pulse, current, isStale) {
 
 function staleWarning(heard) {
   const since = heard ? `, so this is how things stood at ${clock(heard / 1000)}` : "";
-  return h("p.critical", h("b", "The console does not answer"), `${since}. Is `, h("code", "killcord console"), " running?");
+  return h(
+    "p.critical",
+    h("b", "The console does not answer"),
+    `${since}. Is `,
+    h("code", "killcord console"),
+    " running?",
+  );
 }
 
 function warnings({ unwatched, partitions, policy }) {
@@ -91,12 +105,22 @@ function warnings({ unwatched, partitions, policy }) {
 function locked() {
   return [
     h("div.title", h("h1", "This page needs its link")),
-    h("p.lead", "Open the link that ", h("code", "killcord console"), " printed. It is a new one each time that the console starts."),
+    h(
+      "p.lead",
+      "Open the link that ",
+      h("code", "killcord console"),
+      " printed. It is a new one each time that the console starts.",
+    ),
   ];
 }
 
 function footer({ operator, policy }) {
-  const key = (keys, what) => h("span", keys.map((it) => h("kbd", it)), ` ${what}`);
+  const key = (keys, what) =>
+    h(
+      "span",
+      keys.map((it) => h("kbd", it)),
+      ` ${what}`,
+    );
   return [
     h("span", `Orders are signed as ${operator}`),
     policy && h("span", `Policy version ${policy.version}`),
@@ -113,7 +137,8 @@ function badge({ matters, unwatched }) {
 /** For screen readers. */
 function announce(alert) {
   const id = alert?.id ?? null;
-  if (alert && newestAlert !== undefined && newestAlert !== id) patch(at("#announcer"), `${alert.agent} ${alert.outcome}`);
+  if (alert && newestAlert !== undefined && newestAlert !== id)
+    patch(at("#announcer"), `${alert.agent} ${alert.outcome}`);
   newestAlert = id;
 }
 

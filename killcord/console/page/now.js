@@ -20,7 +20,11 @@ export function nowPage(_query, pulse) {
     : "No agent has reported yet. One appears here when its guard starts.";
   return [
     h("div.title", h("h1", headline(pulse, reviews.length, ledger.data?.more))),
-    h("nav.tiles", { "aria-label": "Agents by state" }, Object.entries(STANDINGS).map((it) => tile(it, pulse.standings))),
+    h(
+      "nav.tiles",
+      { "aria-label": "Agents by state" },
+      Object.entries(STANDINGS).map((it) => tile(it, pulse.standings)),
+    ),
     h(
       "div.columns",
       h(

@@ -15,7 +15,8 @@ export const STANDINGS = {
 
 export const pill = ({ label, tone }) => h(`span.pill.${tone}`, label);
 export const agentLink = (name) => h("a.name", { href: to("agent", { name }) }, name);
-export const button = (label, onclick, look = "") => h(`button.${look}`, { type: "button", key: label, onclick }, label);
+export const button = (label, onclick, look = "") =>
+  h(`button.${look}`, { type: "button", key: label, onclick }, label);
 export const empty = (text) => h("p.empty", text);
 export const problem = (error) => error && h("p.problem", { role: "alert" }, sentence(error.message));
 

@@ -1,0 +1,100 @@
+"""The numbers behind the page."""
+
+import time
+from collections import Counter
+
+import pytest
+from console.hands import report
+
+from killcord.console import activity, alerts
+from killcord.log.protocol import Topic
+from killcord.operator import Overview
+from killcord.records.control import Kill
+from killcord.testing import Sandbox
+from support.alerts import finding, resolution
+from support.ops import attempt
+from support.waiting import until
+
+
+@pytest.fixture
+def box(request):
+    with Sandbox(getattr(request, "param", "rules: {}")) as sandbox:
+        yield sandbox
+
+
+def look(watched, *, judged=None):
+    seen = watched.look(span=3600, now=time.time(), judged=judged or time.time() + 1)
+    return +sum(map(Counter, seen["bars"]), Counter()), seen
+
+
+def test_each_call_counts_once_by_how_it_ended_across_looks(box):
+    watched, start = activity.Activity(box.log, "a", 0), time.time() - 1800
+    call = {"agent": "a", "type": "call", "tool": "pay", "id": "1", "ts": start, "cost": 2}
+    ended = {"agent": "a", "type": "outcome", "id": "1", "outcome": "error", "result": "no funds", "cost": 1}
+    report(
+        box.log, [call, call, {**call, "agent": "b"}, {"agent": "a", "type": "message", "role": "user", "text": "hi"}]
+    )
+    assert look(watched)[0] == {"ran": 1, "cost": 2}
+    folded = {"agent": "a", "tool": "read", "outcome": "error", "cost": 4}
+    report(box.log, [ended, ended, folded, {**call, "id": "2", "refused": "calls"}, {**folded, "ts": start - 7200}])
+    totals, seen = look(watched)
+    assert totals == {"failed": 2, "refused": 1, "cost": 7}
+    assert seen["bars"][int(start - seen["start"]) // seen["width"]]["refused"] == 1
+    assert seen["tools"] == [("pay", 2), ("read", 1)]
+    assert [step["result"] for step in seen["steps"] if step["id"] == "1"] == ["no funds"]
+
+
+@pytest.mark.parametrize("box", ["{identity: required, rules: {}}"], indirect=True)
+def test_a_call_that_lacks_the_agents_credential_is_never_shown_as_its_own(box):
+    watched, before = activity.Activity(box.log, "a", 0), time.time()
+    report(box.log, [{"agent": "a", "tool": "forged"}])
+    assert not look(watched, judged=before)[1]["steps"]
+    attempt(box.guard("a"), "genuine")
+    box.settle()
+    assert [step["name"] for step in look(watched)[1]["steps"]] == ["genuine"]
+
+
+def test_a_log_too_long_to_read_says_where_the_chart_begins(box, monkeypatch):
+    monkeypatch.setattr(activity, "REACH", 150)
+    watched = activity.Activity(box.log, "a", 0)
+    report(box.log, [{"agent": "a", "tool": "read"}] * 150)
+    assert look(watched)[1]["unread_before"] is None
+    report(box.log, [{"agent": "a", "tool": "read"}] * 200)
+    totals, seen = look(watched)
+    assert (totals["ran"], len(seen["steps"])) == (300, activity.STEPS)
+    assert seen["unread_before"]
+
+
+def test_a_storm_of_warnings_pushes_out_no_kill_and_a_copy_counts_once(monkeypatch):
+    monkeypatch.setattr(alerts, "KEPT", 3)
+    killed = finding("killed", "kill", agent="Support")
+    recent = alerts.RecentAlerts([killed, resolution("killed"), killed, *(finding(n, "open") for n in range(10))])
+    assert [row.id for row in recent.find()] == ["f-9", "f-8", "f-7", "f-killed"]
+    for asked in ({"severity": "critical"}, {"text": "support was"}, {"agent": "Support"}):
+        assert [row.resolved.message for row in recent.find(**asked)] == ["ann lifted it"]
+
+
+def test_old_stops_stay_confirmed_when_there_are_many(box):
+    guard = box.guard("a")
+    attempt(guard)
+    stops = [box.kill("a", session=f"s{number}") for number in range(8)]
+
+    def states():
+        return [stop.state for stop in Overview.load(box.log, box.trust).view("a").stops]
+
+    until(lambda: states() == ["confirmed"] * len(stops))
+
+
+def test_a_globs_kill_waits_for_the_guards_of_every_agent_that_it_covers(box):
+    report(box.log, [{"agent": name, "guard": name, "type": "ack"} for name in ("a-1", "a-2", "b")])
+    box.operator.kill("a-*", reason="a test", glob=True)
+    until(lambda: len(Overview.load(box.log, box.trust).statuses) == 3)
+    assert sorted(Overview.load(box.log, box.trust).view("a-*").kills[0].waiting_for) == ["a-1", "a-2"]
+
+
+def test_an_outage_of_the_monitor_does_not_pass_for_a_confirmation(box):
+    attempt(box.guard("a"))
+    until(lambda: list(box.log.read(Topic.STATUS)))
+    overview = until(lambda: (it := Overview.load(box.log, box.trust)).heartbeat(0) and it)
+    an_hour_on = box.operator.order(Kill, agent="a", ts=time.time() + 3600)
+    assert overview.kill_view(an_hour_on, overview.covered(an_hour_on)).state == "requested"
