@@ -11,7 +11,10 @@ import pytest
 from killcord import Guard, Killed
 from killcord.adapters import RunKilled
 from killcord.guard import GuardedCall
-from support.frameworks import DRIVERS, SYSTEM, LangChain, LangGraph, events
+from killcord.operator import approvals
+from support.frameworks import DRIVERS, SYSTEM, LangChain, LangGraph
+from support.reported import events
+from support.waiting import until
 
 TAINT = "rules: {t: {kind: taint, when: copied, sources: [work], sinks: [work], then: refuse}}"
 
@@ -95,6 +98,32 @@ def test_a_long_tools_own_check_ends_the_run_in_the_same_way(sandboxed, build):
     with pytest.raises(RunKilled, match="This session of a"):
         agent.run(conversation="chat")
     assert (agent.ran, agent.model_calls) == (["x"], 1)
+
+
+def test_a_stop_that_only_one_call_heard_of_ends_the_run(sandboxed, build):
+    """As when the guard learns of it from the monitor's answer, and holds no signed record."""
+
+    def stopped(what):
+        raise Killed("a", "an earlier stop", "chat")
+
+    agent = build(sandboxed()[1], [["x"], ["y"]], stopped)
+    with pytest.raises(RunKilled, match="an earlier stop"):
+        agent.run(conversation="chat")
+    assert (agent.ran, agent.model_calls) == (["x"], 1)
+
+
+def test_a_held_call_waits_for_a_person_without_blocking_the_loop(sandboxed, framework):
+    sandbox, guard = sandboxed("rules: {ask: {kind: deny, args: {what: pay}, then: hold}}")
+    agent = framework("async", guard, [["pay"]])
+
+    async def serve():
+        run = asyncio.create_task(agent.arun())
+        [hold] = await asyncio.to_thread(until, lambda: approvals.waiting_holds(sandbox.log, sandbox.trust))
+        assert agent.ran == []
+        approvals.approve(sandbox.operator, approvals.held_call(sandbox.log, hold))
+        return await run
+
+    assert asyncio.run(serve()) == ["did pay"]
 
 
 def test_a_server_outlives_a_stopped_run_and_finishes_the_others(sandboxed, framework):

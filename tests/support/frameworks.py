@@ -9,8 +9,6 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 
-from killcord.log.protocol import Topic
-from killcord.records.wire import parse_event
 from support import needs
 
 for package in ("langchain", "agents", "pydantic_ai"):
@@ -38,12 +36,6 @@ from killcord.adapters.pydantic_ai import GuardCapability
 agents.set_trace_processors([])  # or the SDK would send its traces to OpenAI
 
 SYSTEM = "Be brief."
-
-
-def events(sandbox, kind):
-    sandbox.settle()
-    parsed = (parse_event(entry.value) for entry in sandbox.log.read(Topic.EVENTS))
-    return [event for event in parsed if event.type == kind]
 
 
 def new_id():

@@ -44,6 +44,8 @@ def _admission_of(context: RunContextWrapper[Any]) -> _Admitted | None:
 
 def guard_function(tool: FunctionTool, runs: Runs) -> None:
     original = copy.copy(tool)
+    # The SDK checks the arguments that a `needs_approval` function is shown only if the invoker is its own.
+    wrapped = not callable(tool.needs_approval)
 
     async def before(data: ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
         try:
@@ -57,6 +59,8 @@ def guard_function(tool: FunctionTool, runs: Runs) -> None:
 
     async def on_error(context: RunContextWrapper[Any], error: Exception) -> Any:
         """The SDK hands the model a bland text in place of an exception. The rules need the real one."""
+        if wrapped and isinstance(error, Killed):  # a sub-agent's
+            raise error
         if admitted := _admission_of(context):
             with reporting():
                 admitted.call.end(error)
@@ -76,8 +80,7 @@ def guard_function(tool: FunctionTool, runs: Runs) -> None:
     tool.tool_input_guardrails = [*(tool.tool_input_guardrails or ()), ToolInputGuardrail(before, "killcord")]
     tool.tool_output_guardrails = [ToolOutputGuardrail(after, "killcord"), *(tool.tool_output_guardrails or ())]
     set_function_tool_failure_error_function(tool, on_error)
-    # The SDK checks the arguments that a `needs_approval` function is shown only if the invoker is its own.
-    if not callable(tool.needs_approval):
+    if wrapped:
         _run_in_session(tool, runs)
 
 

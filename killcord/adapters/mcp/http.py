@@ -1,0 +1,148 @@
+"""The proxy for clients that speak streamable HTTP. Statuses, headers and streams pass through as they are."""
+
+import socket
+import uuid
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Final
+
+import aiohttp
+from aiohttp import web
+from multidict import CIMultiDict
+
+from killcord.adapters.mcp.events import EventReader
+from killcord.adapters.mcp.gate import Caller, Decision, Gate
+from killcord.adapters.mcp.messages import INTERNAL_ERROR, MAX_MESSAGE_BYTES, TOO_LARGE, error
+from killcord.records.payloads import digest_of
+from killcord.server.access import is_loopback
+
+PATH: Final = "/mcp"
+_MCP_SESSION: Final = "Mcp-Session-Id"
+_OUR_SESSION: Final = "Killcord-Session"
+_MAX_GATES: Final = 10_000
+_CONNECT_WAIT: Final = 30
+_THIS_HOP: Final = frozenset(
+    "accept-encoding connection content-encoding content-length expect host keep-alive killcord-session "  # noqa: SIM905
+    "proxy-authorization te trailer transfer-encoding upgrade".split()
+)
+
+
+class _Proxy:
+    def __init__(self, caller: Caller, url: str, headers: Mapping[str, str], client: aiohttp.ClientSession) -> None:
+        self._caller, self._url, self._headers, self._client = caller, url, headers, client
+        self._stateless_session = f"mcp-{uuid.uuid4().hex[:12]}"
+        self._gates: dict[str, Gate] = {}
+        """By MCP session, since a cancellation, or the rest of a broken stream, comes in another request."""
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        # Any web page can send to a loopback port, and with a rebound name it can read the answer too.
+        if "Origin" in request.headers or not is_loopback(request.url.host or ""):
+            raise web.HTTPForbidden(text="this proxy serves programs on its own machine, not web pages")
+        body = await request.read() if request.method == "POST" else None
+        gate = self._gate_of(request)
+        decision = Decision() if body is None else await gate.from_client(body)
+        if decision.answer is not None:
+            return _json(decision.answer, 400 if decision.malformed else 200)
+        if body is not None and decision.forward is None:
+            return web.Response(status=202)
+        try:
+            return await self._forward(request, gate, decision)
+        finally:
+            session = request.headers.get(_MCP_SESSION)
+            if session is None or request.method == "DELETE":
+                self._gates.pop(session or "", gate).close()
+
+    def close(self) -> None:
+        for gate in self._gates.values():
+            gate.close()
+
+    def _gate_of(self, request: web.Request) -> Gate:
+        session = request.headers.get(_MCP_SESSION)
+        # An MCP session's id lets whoever reads it join the session, so it stays out of the log.
+        name = f"mcp-{digest_of(session)[:12]}" if session else self._stateless_session
+        caller = replace(self._caller, session=self._caller.session or request.headers.get(_OUR_SESSION) or name)
+        if session is None:
+            return Gate(caller)
+        gate = self._gates[session] = self._gates.pop(session, None) or Gate(caller)
+        gate.caller = caller
+        if len(self._gates) > _MAX_GATES:
+            self._gates.pop(next(iter(self._gates))).close()
+        return gate
+
+    async def _forward(self, request: web.Request, gate: Gate, decision: Decision) -> web.StreamResponse:
+        headers = _passed_on(request.headers)
+        headers.update(self._headers)
+        if decision.forward is not None:
+            headers["Content-Type"] = "application/json"  # or the server might decode it by another charset
+        stream = None
+        try:
+            async with self._client.request(
+                request.method, self._url, headers=headers, data=decision.forward, allow_redirects=False
+            ) as answer:
+                if answer.status in range(300, 400):
+                    raise ValueError("it redirects, which would take the client past the proxy; give the final URL")
+                if answer.content_type != "text/event-stream":
+                    gate.from_server(body := await _read(answer))
+                    gate.give_up(decision.call, f"the server answered with status {answer.status} and no result")
+                    return web.Response(body=body, status=answer.status, headers=_passed_on(answer.headers))
+                stream = web.StreamResponse(status=answer.status, headers=_passed_on(answer.headers))
+                await _pass_events(request, answer, stream, gate)
+                return stream
+        except (aiohttp.ClientError, ConnectionError, TimeoutError, ValueError) as failure:
+            why = f"the MCP server failed: {failure}"
+            if stream is None or _MCP_SESSION not in request.headers:  # a session's stream can be resumed
+                gate.give_up(decision.call, why)
+            return _json(error(decision.call, INTERNAL_ERROR, why), 502) if stream is None else stream
+
+
+async def _pass_events(
+    request: web.Request, answer: aiohttp.ClientResponse, stream: web.StreamResponse, gate: Gate
+) -> None:
+    reader = EventReader()
+    await stream.prepare(request)
+    async for chunk in answer.content.iter_any():
+        for message in reader.feed(chunk):
+            gate.from_server(message)
+        await stream.write(chunk)
+
+
+async def _read(answer: aiohttp.ClientResponse) -> bytes:
+    body = bytearray()
+    async for chunk in answer.content.iter_any():
+        body += chunk
+        if len(body) > MAX_MESSAGE_BYTES:
+            raise ValueError(TOO_LARGE)
+    return bytes(body)
+
+
+def _passed_on(headers: Mapping[str, str]) -> CIMultiDict[str]:
+    return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in _THIS_HOP)
+
+
+def _json(body: bytes, status: int) -> web.Response:
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+@asynccontextmanager
+async def proxying(
+    caller: Caller, url: str, headers: Mapping[str, str], listener: socket.socket
+) -> AsyncIterator[None]:
+    # Streams stay open for as long as their clients like, and one client's cookies are not another's.
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_WAIT),
+        cookie_jar=aiohttp.DummyCookieJar(),
+    ) as client:
+        proxy, app = _Proxy(caller, url, headers, client), web.Application(client_max_size=MAX_MESSAGE_BYTES)
+        for method in ("GET", "POST", "DELETE"):
+            app.router.add_route(method, PATH, proxy.handle)
+        # Closing the connection is how a client without a session cancels a call.
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener).start()
+            yield
+        finally:
+            await runner.cleanup()
+            proxy.close()

@@ -1,0 +1,91 @@
+"""A server at a URL, for a client that speaks stdio. The official SDK's transport keeps the HTTP session."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Final
+
+import anyio
+import httpx2
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared import inbound
+from mcp.shared.message import ClientMessageMetadata, SessionMessage
+from mcp_types import PROTOCOL_VERSION_META_KEY, jsonrpc_message_adapter
+from pydantic import ValidationError
+
+from killcord.adapters.mcp.messages import MAX_MESSAGE_BYTES, Message, field, read_request
+
+_CONNECT_WAIT: Final = 30
+_LAST_ANSWERS_WAIT: Final = 2
+
+
+class RemoteServer:
+    """HTTP repeats parts of a message in headers, which a stdio client does not send. They are made here."""
+
+    def __init__(self, incoming: Any, outgoing: Any) -> None:
+        self._incoming, self._outgoing = incoming, outgoing
+        self._version: str | None = None
+        self._mirrored: dict[str, dict[tuple[str, ...], str]] = {}
+        """By tool, the arguments that its schema wants in headers."""
+        self._asked: dict[object, str] = {}
+        self._answered = asyncio.Event()
+
+    async def send(self, message: bytes) -> None:
+        for part in read_request(message):
+            with suppress(ValidationError, anyio.BrokenResourceError, anyio.ClosedResourceError):
+                parsed = jsonrpc_message_adapter.validate_python(part, by_name=False)
+                if "method" in part and hasattr(parsed, "id"):
+                    self._asked[parsed.id] = part["method"]
+                elif part.get("method") == "notifications/cancelled":
+                    with suppress(TypeError):
+                        self._asked.pop(field(part, "params", "requestId"), None)
+                await self._outgoing.send(SessionMessage(parsed, ClientMessageMetadata(headers=self._headers(part))))
+
+    async def messages(self) -> AsyncIterator[bytes]:
+        async for received in self._incoming:
+            if isinstance(received, SessionMessage):
+                message = received.message
+                if not hasattr(message, "method"):
+                    self._learn(self._asked.pop(message.id, None), getattr(message, "result", None))
+                yield message.model_dump_json(by_alias=True, exclude_unset=True).encode()
+                self._answered.set()
+
+    async def hang_up(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_ANSWERS_WAIT):
+                while self._asked:
+                    self._answered.clear()
+                    await self._answered.wait()
+        await self._outgoing.aclose()
+
+    def _learn(self, method: str | None, result: Any) -> None:
+        if method == "initialize":
+            self._version = field(result, "protocolVersion")
+        elif method == "tools/list":
+            for tool in field(result, "tools") or ():
+                self._mirrored[field(tool, "name")] = inbound.x_mcp_header_map(field(tool, "inputSchema"))
+
+    def _headers(self, message: Message) -> dict[str, str]:
+        stamped = field(message, "params", "_meta", PROTOCOL_VERSION_META_KEY)
+        if not isinstance(stamped, str) or "method" not in message:
+            handshaken = self._version and message.get("method") != "initialize"
+            return {inbound.MCP_PROTOCOL_VERSION_HEADER: str(self._version)} if handshaken else {}
+        method, params = message["method"], message["params"]
+        headers = {inbound.MCP_PROTOCOL_VERSION_HEADER: stamped, inbound.MCP_METHOD_HEADER: method}
+        if isinstance(name := params.get(inbound.NAME_BEARING_METHODS.get(method)), str):
+            headers[inbound.MCP_NAME_HEADER] = name
+        headers = {key: inbound.encode_header_value(value) for key, value in headers.items()}
+        if method == "tools/call":
+            headers |= inbound.mcp_param_headers(self._mirrored.get(params["name"], {}), params.get("arguments") or {})
+        return headers
+
+
+@asynccontextmanager
+async def connected(url: str, headers: Mapping[str, str]) -> AsyncIterator[RemoteServer]:
+    # How long a tool may take is the client's business.
+    client = httpx2.AsyncClient(headers=dict(headers), timeout=httpx2.Timeout(None, connect=_CONNECT_WAIT))
+    transport = streamable_http_client(
+        url, http_client=client, max_sse_event_size=MAX_MESSAGE_BYTES, keep_open_on_network_error=True
+    )
+    async with client, transport as (incoming, outgoing):
+        yield RemoteServer(incoming, outgoing)

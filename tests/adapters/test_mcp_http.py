@@ -1,0 +1,105 @@
+"""The HTTP proxy before servers that behave in ways that the official one does not by default."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import aiohttp
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+
+from killcord.adapters.mcp.gate import Caller
+from killcord.adapters.mcp.http import PATH, proxying
+from killcord.server.serving import listen
+from support.reported import events
+
+CALL = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "work"}}
+DONE = {"jsonrpc": "2.0", "id": 1, "result": {"content": [{"type": "text", "text": "done"}]}}
+
+
+@asynccontextmanager
+async def before(handler, guard, headers=None):
+    with listen("127.0.0.1", 0) as listener:
+        async with (
+            RawTestServer(handler) as server,
+            proxying(Caller(guard), str(server.make_url("/real")), headers or {}, listener),
+            aiohttp.ClientSession(f"http://127.0.0.1:{listener.getsockname()[1]}") as client,
+        ):
+            yield client
+
+
+def exchange(handler, guard, *requests, headers=None):
+    async def run():
+        async with before(handler, guard, headers) as client:
+            answers = []
+            for request in requests:
+                async with client.request(**{"method": "POST", "url": PATH, "json": CALL, **request}) as answer:
+                    answers.append((answer.status, answer.headers, await answer.text()))
+            return answers
+
+    return asyncio.run(run())
+
+
+def test_headers_and_a_plain_json_answer_pass(sandboxed):
+    sandbox, guard = sandboxed()
+    seen = []
+
+    async def server(request):
+        seen.append((request.path_qs, *map(request.headers.get, ("Authorization", "X-Key", "Killcord-Session"))))
+        return web.json_response(DONE, headers={"Mcp-Session-Id": "new"})
+
+    request = {"headers": {"Authorization": "Bearer theirs", "x-key": "theirs", "Killcord-Session": "chat"}}
+    [(status, headers, body)] = exchange(server, guard, request, headers={"X-Key": "ours"})
+    assert (status, headers["Mcp-Session-Id"], json.loads(body)) == (200, "new", DONE)
+    assert seen == [("/real", "Bearer theirs", "ours", None)]
+    assert [(it.session, it.result) for it in events(sandbox, "outcome")] == [("chat", "done")]
+
+
+def test_each_mcp_session_is_a_session_whose_id_stays_secret(sandboxed):
+    sandbox, guard = sandboxed()
+
+    async def server(request):
+        return web.json_response(DONE)
+
+    exchange(server, guard, *({"headers": {"Mcp-Session-Id": f"secret-{it}"}} for it in "aba"))
+    first, second, third = (it.session for it in events(sandbox, "call"))
+    assert first == third != second
+    assert "secret" not in first
+
+
+def test_a_result_that_comes_on_a_resumed_stream_is_seen(sandboxed):
+    sandbox, guard = sandboxed()
+
+    async def server(request):
+        data = json.dumps(DONE) if request.headers.get("Last-Event-ID") == "1" else ""
+        return web.Response(text=f"id: 1\ndata: {data}\n\n", content_type="text/event-stream")
+
+    session = {"Mcp-Session-Id": "s"}
+    resume = {"method": "GET", "json": None, "headers": session | {"Last-Event-ID": "1"}}
+    exchange(server, guard, {"headers": session}, resume)
+    assert [it.result for it in events(sandbox, "outcome")] == ["done"]
+
+
+@pytest.mark.parametrize(("status", "passed_on"), [(401, 401), (500, 500), (307, 502)])
+def test_an_answer_without_a_result_fails_the_call_and_no_redirect_is_passed_on(sandboxed, status, passed_on):
+    sandbox, guard = sandboxed()
+
+    async def server(request):
+        return web.Response(status=status, headers={"Location": str(request.url)})
+
+    assert exchange(server, guard, {})[0][0] == passed_on
+    assert [it.outcome for it in events(sandbox, "outcome")] == ["error"]
+
+
+def test_web_pages_and_malformed_requests_never_reach_the_server(sandboxed):
+    _, guard = sandboxed()
+    seen = []
+
+    async def server(request):
+        seen.append(request)
+        return web.json_response(DONE)
+
+    pages = [{"headers": {"Origin": "https://example.com"}}, {"headers": {"Host": "example.com"}}]
+    answers = exchange(server, guard, *pages, {"json": [CALL]}, {"method": "PUT"}, {"url": "/real"})
+    assert ([it[0] for it in answers], seen) == ([403, 403, 400, 405, 404], [])
