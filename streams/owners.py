@@ -70,6 +70,8 @@ class Owners:
             self.fail(KillcordError(f"the events topic has {count} partitions and had {self._partitions}, {fix}"))
             return
         await self._drop(self._tasks.keys() - partitions)
+        for owner in self._owners.values():
+            owner.monitor.restate()  # this may be the return of a worker that was paused, and has sent old statuses
         for partition in partitions - self._tasks.keys():
             self._tasks[partition] = asyncio.create_task(self._keep(partition))
         self._joined = True

@@ -34,8 +34,10 @@ _PASSING: Final = (HEARTBEAT_KEY, b"breaker/", b"hold/", *_ANSWERS)
 def control_record(partition: int, record: ControlRecord, envelope: Envelope) -> Record:
     """Compaction keeps the last record of a key, so only what must last has a key of its own."""
     key: str
-    if isinstance(record, Heartbeat | PolicyInForce):
+    if isinstance(record, Heartbeat):
         key = record.type
+    elif isinstance(record, PolicyInForce):
+        key = f"policy/{record.version}"  # a paused former owner may repeat an old one after the newest
     elif isinstance(record, Verdict | Welcome | BreakerChange | Hold):
         key = f"{record.type}/{record.agent}"
     else:

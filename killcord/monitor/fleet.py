@@ -34,6 +34,9 @@ class Fleet:
     def __contains__(self, name: str) -> bool:
         return name in self.agents or name in self._stored
 
+    def names(self) -> list[str]:
+        return [*self.agents, *self._stored]
+
     def use_engine(self, engine: Engine) -> None:
         self._engine = engine
         self._codec = StateCodec(engine.policy.rules.values())

@@ -20,6 +20,7 @@ from killcord.log.control import MARKER_KEY, ControlState
 from killcord.log.partitions import partition_of
 from killcord.log.protocol import Entry, Record, Topic
 from killcord.monitor import metrics, policies
+from killcord.monitor.allowance import Allowance
 from killcord.monitor.chain import Chain
 from killcord.monitor.fleet import MAX_AGENTS, Fleet
 from killcord.monitor.guards import Greeter, note_guard
@@ -39,6 +40,9 @@ from killcord.records.wire import BadEvent, parse_event
 FORMAT: Final = 1
 
 _STATUSES_PER_TICK: Final = 500
+_RESTATED_PER_TICK: Final = 100
+_WELCOMES_PER_SECOND: Final = 500
+_DEAD_LETTERS_PER_SECOND: Final = 1000
 _COMPLAINT_INTERVAL: Final = 600
 _log: Final = logging.getLogger("killcord")
 
@@ -75,6 +79,13 @@ class Monitor:
         self._complained = position.complained
         self._caught_up_at = 0.0
         self._version_floor = 0
+        self._confirming: dict[str, None] = {}
+        self._welcomes, self._letters = Allowance(_WELCOMES_PER_SECOND), Allowance(_DEAD_LETTERS_PER_SECOND)
+        self.restate()
+
+    def restate(self) -> None:
+        """Publish every status again, bit by bit. A former owner may have died owing some, or woken and sent old ones."""
+        self._to_restate = iter(self._fleet.names())
 
     def adopt(self, control: Iterable[Entry]) -> None:
         """Learn kills, revives and keys from the control topic, when the events that led to them may be gone."""
@@ -117,6 +128,8 @@ class Monitor:
                 # A fault would strike every worker that tried this record, and so stall the partition for good.
                 _log.exception("Fault at offset %d of partition %d", entry.offset, self.partition)
                 records += self._reject(entry, Rejected("fault", f"killcord failed on it: {type(error).__name__}"))
+        while self._confirming:
+            records += self._status(self._confirming.popitem()[0])
         if entries:
             self.next_offset = position
             metrics.EVENTS.inc(len(entries))
@@ -130,7 +143,7 @@ class Monitor:
             beat = Heartbeat(id="", ts=caught_up_at, partition=self.partition, head=chain.head, number=chain.number)
             records.append(chain.sign(beat))
             metrics.HEARTBEAT.labels(self.partition).set(caught_up_at)
-        for name in list(islice(self._stale_statuses, _STATUSES_PER_TICK)):
+        for name in [*islice(self._stale_statuses, _STATUSES_PER_TICK), *islice(self._to_restate, _RESTATED_PER_TICK)]:
             records += self._status(name)
         metrics.AGENTS.labels(self.partition).set(len(self._fleet))
         metrics.ACTIVE_KILLS.labels(self.partition).set(len(chain.control.halts.active))
@@ -194,11 +207,15 @@ class Monitor:
         if isinstance(event, (Hello, Ack)):
             note_guard(agent, event, entry.ts)
             if isinstance(event, Ack):
-                return self._status(name) if event.kills else ()
+                if event.kills:
+                    self._confirming[name] = None  # a status lists every guard, so one must do for a batch of them
+                return ()
             # A hello from before an outage could grant no lease, and its guard has sent another since.
             # Its time alone cannot tell, since the clock of the log may be far from this one.
             is_stale = now - max(entry.ts, self._caught_up_at) > max(self.policy.lease, _COMPLAINT_INTERVAL)
-            return () if is_stale else [self._chain.sign(self._greeter.welcome(agent, event, now))]
+            if is_stale or not self._welcomes.take(name, entry.ts):
+                return ()
+            return [self._chain.sign(self._greeter.welcome(agent, event, now))]
         outputs = self._engine.step(agent, event, entry.ts)
         if not outputs:
             return ()
@@ -278,8 +295,10 @@ class Monitor:
     def _reject(self, entry: Entry, rejected: Rejected) -> list[Record]:
         """Dead-letter a record. Each cause also raises an alert now and then, since an agent is going unwatched."""
         metrics.REJECTED.labels(rejected.cause).inc()
-        letter = DeadLetter.of(entry.value, rejected.reason, self.partition, entry.offset)
-        records = [Record(Topic.DEAD_LETTERS, self.partition, entry.key[:1024], letter.model_dump_json().encode())]
+        records = []
+        if self._letters.take(rejected.cause, entry.ts):
+            letter = DeadLetter.of(entry.value, rejected.reason, self.partition, entry.offset).model_dump_json()
+            records.append(Record(Topic.DEAD_LETTERS, self.partition, entry.key[:1024], letter.encode()))
         interval = int(entry.ts // _COMPLAINT_INTERVAL)
         if rejected.cause != "invalid" and self._complained.get(rejected.cause) != interval:
             self._complained[rejected.cause] = interval
