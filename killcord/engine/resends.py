@@ -7,6 +7,7 @@ from typing import Final
 from killcord.records.events import Activity
 
 _MAX_SENDERS: Final = 2000
+_FEW_SENDERS: Final = 80
 _MAX_MISSING: Final = 1000
 _SENDER_MEMORY: Final = 86_400
 _FEW_IDS: Final = 64
@@ -52,9 +53,11 @@ class Resends:
         return True
 
     def _make_room(self, clock: float) -> None:
-        self.senders = {guard: sender for guard, sender in self.senders.items() if clock - sender.seen < _SENDER_MEMORY}
-        if len(self.senders) >= _MAX_SENDERS:
-            del self.senders[min(self.senders, key=lambda guard: self.senders[guard].seen)]
+        """Among many, only now and then, so that a stream of new guards costs no more than other events."""
+        if len(self.senders) > _FEW_SENDERS and len(self.senders) % _FEW_SENDERS:
+            return
+        latest = sorted(self.senders.items(), key=lambda pair: pair[1].seen)[_FEW_SENDERS - _MAX_SENDERS :]
+        self.senders = {guard: sender for guard, sender in latest if clock - sender.seen < _SENDER_MEMORY}
 
     def _id_seen(self, event: Activity, clock: float) -> bool:
         # A resend repeats the time too, so a sender that reuses its ids still has every call counted.
