@@ -54,16 +54,7 @@ class SqliteLog:
 
     def append(self, records: Sequence[Record]) -> None:
         with self._transaction() as database:
-            for topic in {record.topic for record in records}:
-                row = database.execute("SELECT next FROM topics WHERE topic = ?", [topic]).fetchone()
-                start, ts = (row[0] if row else 0), time.time()
-                mine = [record for record in records if record.topic == topic]
-                database.executemany(
-                    "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)",
-                    [(topic, start + n, ts, record.key, record.value, record.proof) for n, record in enumerate(mine)],
-                )
-                database.execute("REPLACE INTO topics VALUES (?, ?)", [topic, start + len(mine)])
-            self._appended.notify_all()
+            self._insert(database, records)
 
     def offsets(self, topic: Topic, *, since: float | None = None) -> dict[int, int]:
         with self._use() as database:
@@ -104,20 +95,28 @@ class SqliteLog:
         with self._use() as database:
             return dict(database.execute("SELECT key, value FROM checkpoint"))
 
-    def save_checkpoint(self, rows: Mapping[str, bytes | None]) -> None:
+    def save_checkpoint(self, rows: Mapping[str, bytes | None], records: Sequence[Record] = ()) -> None:
+        """With the records that it follows from, all or nothing."""
         with self._transaction() as database:
+            self._insert(database, records)
             database.executemany("REPLACE INTO checkpoint VALUES (?, ?)", [row for row in rows.items() if row[1]])
             database.executemany("DELETE FROM checkpoint WHERE key = ?", [[key] for key in rows if rows[key] is None])
 
-    def prune(self, now: float, *, judged: int) -> None:
-        """Apply retention and compaction, a bounded amount at a time. Events from `judged` on are always kept."""
+    def prune(self, now: float, *, judged: int) -> bool:
+        """Apply retention to a batch, and return whether more may be due. Events from `judged` on are always kept."""
         with self._transaction() as database:
-            for topic, seconds in RETENTION.items():
+            dropped = [
                 database.execute(
                     "DELETE FROM entries WHERE rowid IN (SELECT rowid FROM entries WHERE topic = ? AND position < ?"
                     " ORDER BY position LIMIT ?) AND ts < ?",
                     [topic, judged if topic is Topic.EVENTS else 2**62, _PRUNE_BATCH, now - seconds],
-                )
+                ).rowcount
+                for topic, seconds in RETENTION.items()
+            ]
+        return _PRUNE_BATCH in dropped
+
+    def compact(self, now: float) -> None:
+        with self._transaction() as database:
             for topic in COMPACTED:
                 database.execute(
                     "DELETE FROM entries WHERE topic = ?1 AND ts < ?2 AND position NOT IN"
@@ -128,6 +127,18 @@ class SqliteLog:
     def close(self) -> None:
         with self._appended:
             self._database.close()
+
+    def _insert(self, database: sqlite3.Connection, records: Sequence[Record]) -> None:
+        for topic in {record.topic for record in records}:
+            row = database.execute("SELECT next FROM topics WHERE topic = ?", [topic]).fetchone()
+            start, ts = (row[0] if row else 0), time.time()
+            mine = [record for record in records if record.topic == topic]
+            database.executemany(
+                "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)",
+                [(topic, start + n, ts, record.key, record.value, record.proof) for n, record in enumerate(mine)],
+            )
+            database.execute("REPLACE INTO topics VALUES (?, ?)", [topic, start + len(mine)])
+        self._appended.notify_all()
 
     @contextmanager
     def _use(self) -> Iterator[sqlite3.Connection]:

@@ -77,9 +77,9 @@ class EmbeddedMonitor:
         if now - self._last_checkpoint >= _CHECKPOINT_INTERVAL:
             self._checkpoint()
             self._last_checkpoint = now
-            if now - self._last_prune >= _PRUNE_INTERVAL:
-                self._last_prune = now
-                log.prune(time.time(), judged=monitor.next_offset or 0)
+        if now - self._last_prune >= _PRUNE_INTERVAL and not log.prune(time.time(), judged=self._saved):
+            log.compact(time.time())
+            self._last_prune = now
 
     def _send(self) -> None:
         if self._unsent:
@@ -88,8 +88,8 @@ class EmbeddedMonitor:
         self.published = self.monitor.next_offset or 0
 
     def _checkpoint(self) -> None:
-        """Decisions first, then state and position together."""
-        self._send()
+        """One transaction, as what `start` returned depends on the clock and could not be decided again."""
         self._unsaved |= self.monitor.checkpoint()
-        self._log.save_checkpoint(self._unsaved)
-        self._unsaved = {}
+        self._log.save_checkpoint(self._unsaved, self._unsent)
+        self._unsaved, self._unsent = {}, []
+        self.published = self._saved = self.monitor.next_offset or 0
