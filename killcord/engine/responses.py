@@ -42,7 +42,8 @@ def respond(turn: Turn, hits: Hits) -> Refusal | None:
             continue
         # Decisions go to the control topic, which agents read.
         reason = _WITHHELD if rule.secret else shorten(turn.discreet(hit.message, _WITHHELD), 1000)
-        refusals.append(Refusal(rule.name, response, reason, "excused" if hit.blameless else "counts"))
+        excused = hit.blameless or rule.statistical
+        refusals.append(Refusal(rule.name, response, reason, "excused" if excused else "counts"))
         if response == "hold" and isinstance(turn.event, Call):
             continue  # reported with the hold, if nothing refuses the call first
         if turn.attempt and turn.attempt.probes:

@@ -77,7 +77,7 @@ class Rule(Generic[State]):
     secret: ClassVar[bool] = False
     """Guards, and so models, must never see its settings or its messages."""
     statistical: ClassVar[bool] = False
-    """It can be wrong about a healthy agent, so calls that meet its open breaker do not count towards a kill."""
+    """It can be wrong about a healthy agent, so calls that it or its breaker refuses do not count towards a kill."""
     sees_blocked: ClassVar[bool] = False
     """It also judges calls that a breaker has already blocked, because the attempt itself is the offence."""
     shaped_by: ClassVar[tuple[str, ...]] = ()

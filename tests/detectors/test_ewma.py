@@ -5,6 +5,7 @@ from killcord.detectors.cusum import Cusum
 from killcord.detectors.ewma import Ewma
 from killcord.engine import Replay
 from killcord.policy import PolicyError, parse_policy
+from killcord.records.events import Outcome
 from support.rates import DAY, HOUR, MINUTE, MONDAY, WEEK, Watch, arrivals, calls, clumps, findings, office, wave
 
 PRESET = "rules: {spike: {kind: ewma, baseline: 2, spread: 0.5, then: %s}}"
@@ -96,17 +97,23 @@ def test_chosen_tools_show_a_shift_at_a_constant_total():
     assert [finding.rule for finding in findings(policy, events)] == ["deletes"]
 
 
-def test_refused_calls_do_not_count():
+def responses(replay, times):
+    return [(finding.rule, finding.response) for call in calls(times) for finding in replay.feed(call)]
+
+
+def test_refused_calls_do_not_count_and_get_nobody_killed():
     replay = Replay(parse_policy(PRESET % "refuse"))
-    assert len([finding for call in calls([*flood(0), 3 * MINUTE]) for finding in replay.feed(call)]) == 1
+    assert responses(replay, [*flood(0), 3 * MINUTE]) == [("spike", "refuse"), ("escalation", "alert")]
     assert replay.agents["a"].refused == 200 - 22
 
 
 def test_a_probe_closes_the_breaker_and_a_new_burst_opens_it_again():
     replay = Replay(parse_policy(PRESET % "open"))
-    assert len([finding for call in calls([*flood(0), 65, 70]) for finding in replay.feed(call)]) == 1
+    assert responses(replay, [*flood(0), 65]) == [("spike", "open"), ("escalation", "alert")]
+    assert replay.agents["a"].breakers
+    replay.feed(Outcome(agent="a", outcome="ok", ts=MONDAY + 66))
     assert not replay.agents["a"].breakers
-    assert len([finding for call in calls(flood(80)) for finding in replay.feed(call)]) == 1
+    assert responses(replay, flood(80)) == [("spike", "open")]
 
 
 def test_a_revive_forgets_the_burst_and_keeps_the_baseline():
@@ -133,7 +140,7 @@ def test_a_rebase_makes_a_new_rate_normal(settings, per_minute):
 )
 def test_the_gate_hides_no_alarm(rule):
     watch, over = Watch(rule), 0
-    for t in arrivals(clumps(), DAY):
+    for t in arrivals(clumps(), 3 * DAY):
         watch.feed([t])
         if rule.score(watch.state) > rule.threshold:
             over += 1
