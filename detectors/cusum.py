@@ -16,6 +16,7 @@ _WARMUP_BUCKETS: Final = 288
 _LEAST_SHARE: Final = 0.12  # of the baseline's root: however regular a busy agent is, a tenth more is no drift
 _MOST_GAIN: Final = 1.25  # what one bucket can add, so that a single clump of calls is no drift
 _LOWEST_Z: Final = -3.0  # and a single pause does not undo one
+_MOST_SURPLUS: Final = 10.0  # or a long drift would fill in the lulls of days, and its episode would hide the next
 _RECOVERY: Final = 10.0  # a fall this far ends an episode, however high it had climbed
 
 
@@ -81,7 +82,7 @@ class Cusum(RateRule[CusumState]):
         """The z-score that a count feeds to the chart, and the surplus that it leaves."""
         z, highest = max((sqrt(count) - (state.expected or 0.0)) / state.deviation, _LOWEST_Z), self.slack + _MOST_GAIN
         fed = min(z, highest) if z >= 0 else min(z + state.surplus, 0.0)
-        return fed, max(0.0, state.surplus + z - fed)
+        return fed, min(max(0.0, state.surplus + z - fed), _MOST_SURPLUS)
 
     def _close(self, state: CusumState, idle: int) -> None:
         if state.expected is None:
