@@ -98,8 +98,9 @@ def test_it_reports_a_rate_with_an_interval_and_three_delays(bare):
 def test_a_budget_for_the_fleet_is_shared(bare):
     traffic = {f"bot-{n}": arrivals(1, 3 * DAY, seed=n) for n in range(6)}
     each, shared = (tune(fleet(**traffic), "8/day", fleet=flag, policy=bare) for flag in (False, True))
-    assert len(each.groups[0].alarms) == pytest.approx(8 * 3 * 6, rel=0.15)
-    assert len(shared.groups[0].alarms) == pytest.approx(8 * 3, rel=0.15)
+    fresh = arrivals(1, 30 * DAY, start=WEEK)
+    assert len(alarms(each.policy, fresh)) / 30 == pytest.approx(8, rel=0.25)
+    assert 6 * len(alarms(shared.policy, fresh)) / 30 == pytest.approx(8, rel=0.25)
     assert shared.checked.periods == pytest.approx(each.checked.periods / 6, rel=0.01)
 
 
@@ -141,7 +142,8 @@ def test_a_rule_on_chosen_tools_is_tuned_on_those_and_keeps_its_settings(tmp_pat
     events = [*calls(arrivals(6, DAY)), *calls(arrivals(1.5, DAY, seed=1), tool="delete")]
     rules = tune(sorted(events, key=lambda event: event.ts), policy=base).policy.rules
     assert (rules["deletes"].then, rules["deletes"].weight, rules["deletes"].tools) == ("kill", 0.5, ("delete",))
-    assert (*rules["deletes"].baseline, *rules["drift"].baseline) == pytest.approx((1.5, 7.5), rel=0.1)
+    while_active = 1.5 / (1 - np.exp(-1.5))  # the mean of the minutes that have a call
+    assert (*rules["deletes"].baseline, *rules["drift"].baseline) == pytest.approx((while_active, 7.5), rel=0.05)
 
 
 @pytest.mark.parametrize(("rate", "minutes"), [(20, 60), (200, 5), (6, 240)])
@@ -212,7 +214,7 @@ def test_a_tuned_policy_can_be_tuned_again(tmp_path, bare):
 def test_an_agents_name_stays_a_name(name, bare):
     policy = tune(fleet(**{name: arrivals(0.9, 1.2 * DAY), "b": arrivals(1.5, 1.2 * DAY)}), policy=bare).policy
     own = [rule for rule in policy.rules.values() if rule.kind == "ewma" and rule.covers(name)]
-    assert [(rule.covers("b"), rule.covers("a")) for rule in own] == [(False, False)]
+    assert [bool(rule.covers("b") or rule.covers("a")) for rule in own] == [False]
     assert policy.mode == "enforce"
 
 

@@ -62,6 +62,8 @@ def _run_suite(path: Path, chosen: Policy | None) -> SuiteResult:
             results.append(_run_case(case, policy, path.parent, where))
     except KillcordError as error:
         raise KillcordError(f"{where}: {error}") from None
+    except OSError as error:
+        raise KillcordError(f"{where}: cannot read {error.filename}: {error.strerror}") from None
     expected = {it.rule for case in suite.tests for it in case.expect}
     return SuiteResult(path, results, [name for name in policy.rules if name not in expected])
 

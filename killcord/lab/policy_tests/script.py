@@ -10,7 +10,7 @@ from killcord.records.events import Event
 from killcord.records.times import format_time
 from killcord.records.wire import parse_event
 
-_INHERITED: Final = {"agent", "session", "parent", "batch", "every"}
+_NAMES: Final = {"agent", "session", "parent", "batch"}
 
 
 def events_of(steps: Sequence[Step], *, agent: str, start: float) -> Iterator[Event]:
@@ -23,8 +23,7 @@ def events_of(steps: Sequence[Step], *, agent: str, start: float) -> Iterator[Ev
     now, calls = None, Counter[str]()
     for step, shared, pause in _unroll(steps, {"agent": agent, "every": 1.0, "round": 1}, None):
         now = start if now is None else now + pause
-        fields = {key: shared[key] for key in _INHERITED - {"every"} if key in shared}
-        name = fields["agent"] = fields["agent"].replace("{round}", str(shared["round"]))
+        name, fields = shared["agent"], {key: shared[key] for key in _NAMES if key in shared}
         if step.tool is None:
             role = "assistant" if step.user is None else "user"
             fields |= {"type": "message", "role": role, "text": getattr(step, role)}
@@ -41,11 +40,13 @@ def _unroll(
 ) -> Iterator[tuple[Step, dict[str, Any], float]]:
     """Each call or message, the settings that reach it, and the pause before it. `after` is a group's own."""
     for step in steps:
-        shared = outer | step.model_dump(include=_INHERITED, exclude_none=True)
+        names = step.model_dump(include=_NAMES, exclude_none=True)
         after = after or step.after
         for number in range(1, step.times + 1):
-            if step.times > 1:
-                shared = shared | {"round": number}
+            turn = number if step.times > 1 else outer["round"]
+            # A group's names are numbered by its own rounds, not by those of the steps inside it.
+            numbered = {key: name.replace("{round}", str(turn)) for key, name in names.items()}
+            shared = outer | numbered | {"round": turn, "every": step.every or outer["every"]}
             if step.calls:
                 yield from _unroll(step.calls, shared, after)
             else:
