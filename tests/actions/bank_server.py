@@ -100,7 +100,7 @@ class Handler(BaseHTTPRequestHandler):
             return fault, (200, None)
         return fault, bank.write(self.command, path, body, self.headers, 10 if fault == "tenfold" else 1)
 
-    do_GET = do_POST = do_PUT = do_DELETE = handle_request
+    do_GET = do_POST = do_PUT = do_DELETE = handle_request  # noqa: N815
 
     def log_message(self, *_):
         pass

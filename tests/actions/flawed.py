@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from actions.bank import balance, booked, transfer
+
 from killcord.actions import ByHand, Compensate, Found
 
 __all__ = ["balance", "transfer"]

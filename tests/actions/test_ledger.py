@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-
 from actions import bank
+
 from killcord.actions import LeaseLost, LedgerError, Runner, State, list_actions, open_ledger
 from killcord.actions.record import Proposal, id_of
 from killcord.actions.recovery import Recovery
@@ -22,7 +22,9 @@ FROZEN = Path(__file__).with_name("ledger-v1.sql")
 
 
 def proposal(key="k", **fields):
-    return Proposal(**{"id": id_of(key), "key": key, "agent": "billing", "action": "pay", "args": {}, "undo": "direct"} | fields)
+    return Proposal(
+        **{"id": id_of(key), "key": key, "agent": "billing", "action": "pay", "args": {}, "undo": "direct"} | fields
+    )
 
 
 def reachable(start, without=()):

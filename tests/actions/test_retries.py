@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import aiohttp
 import pytest
-
 from actions import bank
+
 from killcord import Killed, Refused
 from killcord.actions import Retry, faults, retry
 from killcord.errors import KillcordError
