@@ -15,7 +15,7 @@ function card({ id, tone, title, text, notes, buttons }) {
     { key: id },
     h(
       "div",
-      h("h3", title),
+      h("h2", title),
       h("p", text),
       h(
         "p.notes",
