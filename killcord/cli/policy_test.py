@@ -16,7 +16,7 @@ _MAX_PROBLEMS: Final = 10
 
 Paths = Annotated[
     list[Path] | None,
-    typer.Argument(metavar="[FILE]...", help="Test files, or folders with *.test.yaml. Without any: this folder."),
+    typer.Argument(metavar="FILE", help="Test files, or folders with *.test.yaml. Without any: this folder."),
 ]
 # KILLCORD_POLICY is not read: a test's result must not depend on the shell that it runs in.
 Instead = Annotated[str | None, typer.Option("--policy", help="Test this policy, not the one that each file names.")]

@@ -50,10 +50,8 @@ def other_keys(home: Home, agent_user: str | None) -> Iterator[Gap]:
 def _exposure(path: Path, home: Home, agent_user: str | None, *, is_locked: bool) -> Iterator[Gap]:
     """With `is_locked`, the passphrase is in the environment, where agents that are started from here inherit it."""
     real, here = path.resolve(), Path.cwd()
-    fix = (
-        "Keep it in a folder of its own with mode 600, and run agents as another user; "
-        "or replace it with a key that has a passphrase: see `killcord keys --help`."
-    )
+    lock = "Unset KILLCORD_PASSPHRASE" if is_locked else "Give it a passphrase with `killcord keys passphrase`"
+    fix = f"{lock}, or keep it in your config folder with mode 600 and run agents as another user."
     if reader := _reader(path, agent_user):
         where = f"{reader} can read the operator's key, {path}"
     elif real.is_relative_to(home.path.resolve()):
@@ -64,7 +62,7 @@ def _exposure(path: Path, home: Home, agent_user: str | None, *, is_locked: bool
         if agent_user is None:
             why = "its passphrase is in the environment" if is_locked else "it has no passphrase"
             problem = f"An agent that runs as you can use the operator's key, {path}, since {why}."
-            yield Gap("exposed-key", problem, f"{fix} If they do run as another, name it with --agent-user.")
+            yield Gap("exposed-key", problem, f"{fix} If they do, name that user with --agent-user.")
         return
     yield Gap("exposed-key", f"{where}. With it, an agent can lift its own kill.", fix, serious=True)
 

@@ -52,9 +52,10 @@ class Report:
             yield f"Fitted to the first {share} of the calls and checked on the rest: {self._rate_text(rate)}."
         for runaway in self.runaways[:_MOST_LISTED]:
             when = f"{format_time(runaway.start // 1)} to {format_time(runaway.end // 1)}"
-            yield f"Left out {runaway.calls:,} calls of {runaway.agent}, {when}: {_REASONS[runaway.reason]}."
+            what = f"{runaway.calls:,} call{'s' * (runaway.calls != 1)} of {runaway.agent}"
+            yield f"Left out {what}, {when}: {_REASONS[runaway.reason]}."
         if (more := len(self.runaways) - _MOST_LISTED) > 0:
-            yield f"Left out {more:,} more runaways."
+            yield f"Left out {more:,} more."
 
     def describe(self, tuned: TunedGroup) -> Iterator[str]:
         """A heading, and then the group's figures."""
