@@ -1,0 +1,112 @@
+"""From the offending event to the guard refusing, against a bare two-hop relay through the same Kafka.
+
+A replica of the agent publishes the 51st call in ten minutes, and the time ends when another replica's guard holds the
+kill. For the peer, the same client publishes an event, a process passes it on unparsed, and a consumer receives it.
+Both run under the same load, which should be a third of what throughput.py reports.
+
+    python benchmarks/latency.py EVENTS_PER_SECOND [TRIALS]
+"""
+
+import json
+import multiprocessing
+import queue
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
+from threading import Thread
+
+from rig import PARTITIONS, Rig, kafka, producer_for
+from traffic import live_events
+
+from killcord import Guard
+from killcord.log.partitions import partition_of
+from killcord.log.protocol import Record, Topic
+from killcord.records.control import Kill
+
+AGENT, PARTITION = "probe", partition_of("probe", PARTITIONS)
+TICK, WARM_UP = 0.01, 20
+
+
+def make_load(server: str, topic: str, per_second: int) -> None:
+    events, producer, due = live_events(1000), producer_for(server), time.monotonic()
+    while True:
+        for key, value in islice(events, round(per_second * TICK)):
+            producer.produce(topic, value, key)
+        producer.poll(0)
+        time.sleep(max(0, (due := due + TICK) - time.monotonic()))
+
+
+@contextmanager
+def under_load(rig: Rig, per_second: int) -> Iterator[None]:
+    load = multiprocessing.get_context("spawn").Process(target=make_load, args=(rig.server, rig.events, per_second))
+    load.start()
+    began = time.monotonic()
+    try:
+        yield
+        print(
+            f"  the load was {sum(rig.log.offsets(Topic.EVENTS).values()) / (time.monotonic() - began):,.0f} a second"
+        )
+    finally:
+        load.kill()
+
+
+def call(number: int) -> Record:
+    event = {"type": "call", "agent": AGENT, "tool": "search", "args": {"item": number}}
+    return Record(Topic.EVENTS, PARTITION, AGENT.encode(), json.dumps(event).encode())
+
+
+def timed(rig: Rig, arrived: Callable[[], float]) -> float:
+    """Fifty allowed calls, a pause in which they are dealt with, and then the one that is timed."""
+    rig.log.append([call(number)._replace(key=b"allowed") for number in range(50)])
+    time.sleep(0.05)
+    began = time.perf_counter()
+    rig.log.append([call(50)])
+    return arrived() - began
+
+
+def through_killcord(rig: Rig, per_second: int, trials: int) -> Iterator[float]:
+    rig.worker()
+    rig.wait_until_watched()
+    news: queue.Queue[tuple[float, list[Kill]]] = queue.Queue()
+    with Guard(AGENT) as guard, under_load(rig, per_second):
+        guard.check()
+        guard.watch(lambda kills: news.put((time.perf_counter(), kills)))
+        for _ in range(trials):
+            yield timed(rig, lambda: news.get(timeout=60)[0])
+            [kill] = guard.kills
+            assert kill.rule == "calls"
+            rig.operator.revive(AGENT, kill=kill.id, reason="the next trial", changed="nothing")
+            assert not news.get(timeout=60)[1]
+
+
+def through_relay(rig: Rig, per_second: int, trials: int) -> Iterator[float]:
+    rig.peer("relay", rig.settings.topic(Topic.CONTROL), AGENT)
+    arrivals: queue.Queue[float] = queue.Queue()
+
+    def listen() -> None:
+        with closing(rig.log.follow(Topic.CONTROL, {PARTITION: 0})) as batches:
+            for _ in islice(filter(None, batches), trials):
+                arrivals.put(time.perf_counter())
+
+    Thread(target=listen, daemon=True).start()
+    with under_load(rig, per_second):
+        for _ in range(trials):
+            yield timed(rig, lambda: arrivals.get(timeout=60))
+
+
+def main(per_second: int, trials: int = 300) -> None:
+    tails = []
+    with kafka() as broker:
+        for name, route in (("bare relay", through_relay), ("killcord", through_killcord)):
+            with Rig(broker) as rig:
+                times = [1000 * it for it in route(rig, per_second, WARM_UP + trials)][WARM_UP:]
+            tails.append(statistics.quantiles(times, n=100, method="inclusive")[-1])
+            print(f"{name}: median {statistics.median(times):.1f} ms, p99 {tails[-1]:.1f} ms")
+    print(f"ratio of p99: {tails[1] / tails[0]:.2f}")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
