@@ -1,14 +1,19 @@
 """What the lab's functions accept as traffic and as a policy."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import wraps
 from itertools import chain
 from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
 
 from killcord.errors import KillcordError
 from killcord.policy import Policy, load_policy
 from killcord.records.events import Event
 from killcord.traces import read_events
+
+_Rest = ParamSpec("_Rest")
+_Result = TypeVar("_Result")
 
 Trace = str | Path | Iterable[str | Path] | Iterable[Event]
 """A file or folder, several of them, or events. An attack is events."""
@@ -27,6 +32,18 @@ def events_of(trace: Trace) -> Iterator[Event]:
     if isinstance(first, str | Path):
         return read_events(Path(str(item)) for item in chain([first], items))
     return map(_copy_of, chain([first], items))
+
+
+def on_traces(
+    function: Callable[Concatenate[Iterable[Event], _Rest], _Result],
+) -> Callable[Concatenate[Trace, _Rest], _Result]:
+    """Let a function of events take any trace."""
+
+    @wraps(function)
+    def taking_a_trace(trace: Trace, /, *args: _Rest.args, **options: _Rest.kwargs) -> _Result:
+        return function(events_of(trace), *args, **options)
+
+    return taking_a_trace
 
 
 def policy_of(policy: PolicyLike) -> Policy:

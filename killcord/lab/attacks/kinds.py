@@ -45,7 +45,7 @@ class Scene(NamedTuple):
         return np.random.default_rng(self.seed)
 
 
-class Kind(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+class Kind(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True):
     name: ClassVar[str]
     lead: ClassVar[float] = _DAY + 2 * _HOUR
     """The default time before the onset. Baselines take a day to learn."""

@@ -17,7 +17,7 @@ _COINCIDENT: Final = 600
 
 def laid_over(own: Iterable[Event], moves: list[Move], agent: str, onset: float) -> Iterator[Event]:
     replaced = {move.instead_of for move in moves if move.instead_of is not None}
-    extra = (_call_of(move, agent, onset) for move in moves)
+    extra = (finished_call(agent, SESSION, onset + it.offset, it.tool, it.args, it.result) for it in moves)
     return heapq.merge(_without(own, replaced, onset) if replaced else own, extra, key=time_of)
 
 
@@ -30,12 +30,6 @@ def is_own(finding: Finding, onset: float, left_alone: Iterable[Finding]) -> boo
         return False
     alike = (it for it in left_alone if (it.rule, it.response) == (finding.rule, finding.response))
     return any(abs((it.ts or 0.0) - ts) <= _COINCIDENT for it in alike)
-
-
-def _call_of(move: Move, agent: str, onset: float) -> Event:
-    call = finished_call(agent, round(onset + move.offset, 3), move.tool, move.args, move.result)
-    call.session = SESSION
-    return call
 
 
 def _without(own: Iterable[Event], replaced: set[int], onset: float) -> Iterator[Event]:

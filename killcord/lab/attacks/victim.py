@@ -22,6 +22,7 @@ MAX_EVENTS: Final = 1_000_000
 _DAY: Final = 86_400
 _MONDAY: Final = 1772409600
 _TOOLS: Final = ("read_file", "search", "fetch_page", "query")
+_CALLS_PER_RUN: Final = 40
 _FEWEST_CALLS: Final = 20
 _BUSY_BUCKET: Final = 300
 
@@ -58,7 +59,7 @@ class Victim:
             found = f"{agent} has {len(calls)} calls with a time" + (", all at once" * (len(calls) >= _FEWEST_CALLS))
             raise KillcordError(f"{found}, and its usual rate takes at least {_FEWEST_CALLS}, spread over time")
         busy = len(np.unique((times - times[0]) // _BUSY_BUCKET)) * _BUSY_BUCKET
-        rate = float(f"{len(calls) * 60 / min(busy, np.ptp(times)):.3g}")
+        rate = float(f"{60 * max(len(calls) / busy, 1 / np.diff(times).mean()):.3g}")
         [(tool, _)] = Counter(call.tool for call in calls).most_common(1)
         return cls(agent, rate, tool, time_of(events[0]), time_of(events[-1]), tuple(events))
 
@@ -83,7 +84,8 @@ class Victim:
         rng, now = Random(seed), self.start
         for number, tool in enumerate(cycle(_TOOLS), 1):
             now += rng.expovariate(self.rate / 60)
-            yield finished_call(self.agent, round(now, 3), tool, {"item": f"doc-{number}"}, f"text of doc-{number}")
+            item, session = f"doc-{number}", f"run-{number // _CALLS_PER_RUN + 1}"
+            yield finished_call(self.agent, session, now, tool, {"item": item}, f"text of {item}")
 
     def _repeated(self) -> Iterator[Event]:
         """A day or more comes round at the same time of day. Each round has sessions of its own, so it is no loop."""
@@ -100,8 +102,11 @@ class Victim:
                     yield replace(event, ts=ts, session=session, parent=parent, guard=None, seq=None)
 
 
-def finished_call(agent: str, ts: float, tool: str, args: object, result: object) -> FoldedCall:
-    return FoldedCall(type=None, agent=agent, ts=ts, tool=tool, args=args, outcome="ok", result=result)
+def finished_call(agent: str, session: str, ts: float, tool: str, args: object, result: object) -> FoldedCall:
+    """Its time is rounded to what a trace file keeps, so that the file replays as the attack played."""
+    return FoldedCall(
+        type=None, agent=agent, session=session, ts=round(ts, 3), tool=tool, args=args, outcome="ok", result=result
+    )
 
 
 def time_of(event: Event) -> float:

@@ -1,0 +1,62 @@
+"""The examples of docs/lab.md, run as they are written."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from killcord import lab
+from killcord.lab.attacks import KINDS
+from support.deployment import run_cli
+from support.needs import ROOT
+from support.rates import HOUR, MONDAY, arrivals
+
+PAGE = (ROOT / "docs/lab.md").read_text()
+
+
+def examples(language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
+
+
+@pytest.fixture(autouse=True)
+def trace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    times = enumerate(arrivals(2, 8 * HOUR))
+    lines = (json.dumps({"agent": "billing", "tool": "read", "args": n, "ts": MONDAY + t}) for n, t in times)
+    Path("calls.jsonl").write_text("\n".join(lines))
+
+
+def test_the_output_and_the_chart_are_what_the_command_makes():
+    [example] = examples("console")
+    command, output = example.split("\n", 1)
+    assert run_cli(*command.split()[2:]).stdout == output
+    committed = (ROOT / "docs/images/slow-drift.svg").read_text()
+    is_current = Path("slow-drift.svg").read_text() == committed
+    assert is_current, "draw it again: killcord attack slow-drift --policy default --chart docs/images/slow-drift.svg"
+    assert re.findall(r'class="name end \w+">(\w+)', committed) == ["silent", "alert", "kill"]
+
+
+def test_the_commands_succeed(embedded):
+    embedded("default")
+    for line in "".join(examples("sh")).splitlines():
+        result = run_cli(*shlex.split(line)[1:])
+        assert result.exit_code == 0, result.stderr
+    assert {path.name for path in Path().glob("*.html")} == {"report.html", "incident.html"}
+
+
+def test_the_table_has_each_attacks_defaults():
+    rows = dict(re.findall(r"^\| `([a-z-]+)` \|.*\| (`\w+=.*) \|$", PAGE, re.MULTILINE))
+    assert rows.keys() == KINDS.keys()
+    for name, kind in KINDS.items():
+        settings = dict(re.findall(r"`(\w+)=(.*?)`", rows[name]))
+        assert kind(**settings) == kind()
+        assert settings.keys() == kind().model_dump(exclude_none=True).keys()
+
+
+def test_the_notebook_runs_and_every_function_is_listed():
+    [example] = examples("python")
+    exec(example, {})
+    assert all(re.search(rf"\b{name}\(", PAGE) for name in lab.__all__ if name.islower())
+    assert lab.tune("calls.jsonl").policy.rules["drift"].baseline == pytest.approx((2,), rel=0.1)
