@@ -1,6 +1,7 @@
 """The `killcord` command."""
 
 import importlib
+import io
 import os
 import sys
 from typing import Annotated, Any, Final
@@ -108,6 +109,8 @@ def killcord(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot encode is no reason to fail
     try:
         app(prog_name="killcord")
     except KillcordError as error:

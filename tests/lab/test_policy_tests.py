@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -149,3 +152,10 @@ def test_nothing_to_test_is_no_pass():
     assert run_cli("test").exit_code == 1
     write(f"{LOOP}, expect: []", "defalt")
     assert "a.test.yaml:1: there is no policy file" in run_cli("test").stderr
+
+
+def test_a_name_that_the_terminal_cannot_encode():
+    write(r'calls: [{tool: "caf\u00e9", result: x, times: 5}], expect: []')
+    command = [sys.executable, "-m", "killcord", "test"]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (r"calls of caf\xe9" in result.stdout, result.stderr) == (True, "")
