@@ -34,6 +34,8 @@ def serve(
 ) -> None:
     """Run the embedded monitor: one process on SQLite. With a kafka:// address, be the HTTP gateway to it.
 
+    Agents in any language ask at /v1/calls, and OpenTelemetry exporters send to /v1/traces. See /v1/openapi.json.
+
     Examples:
       killcord serve
       killcord serve --policy coding --port 7500

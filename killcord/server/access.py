@@ -37,12 +37,16 @@ class Caller:
     role: Role
     credential: Credential | None = None
 
+    @property
+    def agent(self) -> str | None:
+        return self.credential.agent if self.credential else None
+
     def must_read(self, topic: Topic) -> None:
         if topic not in _READABLE[self.role]:
             raise web.HTTPForbidden(text=f"only an operator's key opens the {topic} topic")
 
     def may_speak_for(self, agent: str) -> bool:
-        return self.role == "local" or (self.credential is not None and self.credential.agent == agent)
+        return self.role == "local" or self.agent == agent
 
 
 class Access:

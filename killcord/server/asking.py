@@ -56,7 +56,7 @@ async def _read(request: web.Request, kind: type[_Body], payload: str) -> tuple[
     gateway = request.app[GATEWAY]
     caller = gateway.access.identify(request)
     body, is_whole = await asyncio.to_thread(_parse, await request.read(), kind, payload)
-    agent = body.agent or (caller.credential and caller.credential.agent)
+    agent = body.agent or caller.agent
     if not agent:
         raise web.HTTPBadRequest(text="agent: Field required")
     gateway.must_speak_for(agent, caller)

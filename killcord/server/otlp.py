@@ -53,7 +53,7 @@ async def _take(request: web.Request) -> list[str]:
     caller = gateway.access.identify(request)
     if request.content_type not in (PROTOBUF, JSON):
         raise web.HTTPUnsupportedMediaType(text=f"send {PROTOBUF} or {JSON}")
-    body, agent = await request.read(), caller.credential and caller.credential.agent
+    body, agent = await request.read(), caller.agent
     async with gateway.decoding:
         events, problems = await asyncio.to_thread(_events_in, body, request.content_type, agent)
     for name in {event.agent for event in events}:
