@@ -18,7 +18,7 @@ from support.waiting import free_port, until
 sa = needs.module("sqlalchemy")
 schema = needs.module("killcord.actions.schema")
 
-FROZEN = Path(__file__).with_name("ledger-v1.sql")
+FROZEN = Path(__file__).parents[1] / "formats/v1/ledger.sql"
 
 
 def proposal(key="k", **fields):
