@@ -1,7 +1,6 @@
 """What every route shares."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import groupby
@@ -98,8 +97,7 @@ class Gateway:
         """Append the sound events and dead-letter the rest. Returns the reason for each of those, by its index."""
         if len(events) > MAX_EVENTS:
             raise web.HTTPRequestEntityTooLarge(MAX_EVENTS, len(events), text=f"send at most {MAX_EVENTS:,} events")
-        if delay := self._pacing.delay(_sender(events, caller), events, time.monotonic()):
-            await asyncio.sleep(delay)
+        await self._pacing.wait(_sender(events, caller), events)
         return await asyncio.to_thread(self._publish, events, caller)
 
     async def _publish_one(self, event: bytes, caller: Caller) -> None:

@@ -3,6 +3,8 @@
 The sender is made to wait, and nothing is dropped: a flood and an honest backlog look the same from here.
 """
 
+import asyncio
+import time
 from collections.abc import Sequence
 from typing import Final
 
@@ -29,6 +31,13 @@ class Pacing:
         self._rate = rate
         self._paid_up_at: dict[str, float] = {}
         self._room = _FEW_SENDERS
+
+    async def wait(self, sender: str, events: Sequence[bytes]) -> None:
+        delay = 1.0  # a refusal is slow too, or a sender that tries again at once would keep the server busy
+        try:
+            delay = self.delay(sender, events, time.monotonic())
+        finally:
+            await asyncio.sleep(delay)
 
     def delay(self, sender: str, events: Sequence[bytes], now: float) -> float:
         """How long these must wait. Raises if that is too long to hold a request."""
