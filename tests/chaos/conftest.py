@@ -1,0 +1,5 @@
+import sys
+
+from support.needs import ROOT
+
+sys.path.append(str(ROOT / "benchmarks"))
