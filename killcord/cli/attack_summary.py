@@ -57,6 +57,7 @@ def records(plays: list[Play], evasions: Evasions | None) -> Iterator[dict[str, 
             **play.attack.truth,
             "outcome": play.outcome,
             "by": play.decisive and play.decisive.finding.rule,
+            "delay": play.decisive and round(play.decisive.delay, 3),
             "extra_calls": play.extra_calls,
             "own_findings": len(play.own_findings),
             "layers": {name: catch and _record_of(catch) for name, catch in play.layers.items()},
@@ -73,17 +74,16 @@ def records(plays: list[Play], evasions: Evasions | None) -> Iterator[dict[str, 
 
 
 def _print_layers(play: Play) -> None:
-    rows = [("Layer", "Response", "After", "Extra calls", "Why")]
-    for name, catch in play.layers.items():
-        layer = f"{name} ({play.policy.rules[name].kind})" if name in play.policy.rules else name
-        if catch is None:
-            rows.append((layer, "silent", "", "", ""))
-        else:
-            finding = catch.finding
-            response = finding.response + " (shadow)" * finding.shadow
-            delay, why = format_duration(catch.delay), shorten(finding.message, 120)
-            rows.append((layer, response, delay, f"{catch.extra_calls:11,}", why))
-    print_table(rows)
+    def layer(name: str) -> str:
+        return f"{name} ({play.policy.rules[name].kind})" if name in play.policy.rules else name
+
+    rows: dict[tuple[str, str], tuple[str, ...]] = {}
+    for finding, delay, extra_calls in play.catches:
+        response = finding.response + " (shadow)" * finding.shadow
+        cells = (format_duration(delay), f"{extra_calls:11,}", shorten(finding.message, 120))
+        rows.setdefault((finding.rule, response), (layer(finding.rule), response, *cells))
+    silent = [(layer(name), "silent", "", "", "") for name, catch in play.layers.items() if catch is None]
+    print_table([("Layer", "Response", "After", "Extra calls", "Why"), *rows.values(), *silent])
 
 
 def _row_of(play: Play) -> tuple[str, ...]:

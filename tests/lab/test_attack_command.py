@@ -59,6 +59,12 @@ def test_it_plays_all_eight_and_searches():
     assert "fastest" not in table
 
 
+def test_a_layer_that_warns_and_later_kills_has_a_row_for_each():
+    Path("p.yaml").write_text("rules: {spike: {kind: ewma, baseline: 2, spread: 0.5, then: open}}")
+    table = run_cli("attack", "burst", "--policy", "p.yaml", *BRIEF).stdout
+    assert re.findall(r"^escalation +(\w+)", table, re.MULTILINE) == ["alert", "kill"]
+
+
 def test_over_the_users_traffic():
     assert records("burst", "--over", "calls.jsonl", *BRIEF)[0]["agent"] == "billing"
     result = run_cli("attack", "loop", "--over", "calls.jsonl", "--victim", "\u202email", "--policy", "default", *BRIEF)

@@ -41,7 +41,7 @@ def test_each_step_is_the_rules_own_reading(steps, name):
     for time in TIMES:
         watch.feed([time])
         readings.append(watch.reading)
-    assert np.array(steps.rules[name]).T == pytest.approx(np.array(readings))
+    assert pytest.approx(np.array(readings)) == np.array(steps.rules[name]).T
 
 
 def test_a_limits_statistic_is_the_count_in_its_window(steps):

@@ -88,7 +88,9 @@ class Play:
         attack = self.attack
         length = self.halted.delay if self.halted else attack.kind.duration
         lead = max(0.4 * length, _SHORTEST_LEAD)
-        timeline = self.steps.timeline(attack.onset - lead, min(attack.onset + length + 0.2 * lead, attack.end + lead))
+        since, until = attack.onset - lead, attack.onset + length + 0.2 * lead
+        width = self.steps.timeline(since, until).width  # a bin that is cut short would look like a lull
+        timeline = self.steps.timeline(since + -since % width, until - until % width)
         title = f"{attack.name}: {attack.kind.describe()}"
         return draw(timeline, title=title, subtitle=self.verdict(), onset=attack.onset).text()
 

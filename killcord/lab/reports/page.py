@@ -67,7 +67,8 @@ class _Page:
         found = f"{counted(summary.findings.total(), 'finding')} on {counted(flagged, 'agent')}"
         yield tag("h1", found if flagged else "No rule fired" if summary.calls else "There were no tool calls")
         what = f"{counted(summary.calls, 'call')} by {counted(len(agents), 'agent')}"
-        effect = f"{counted(sum(map(self._refused, agents)), 'call')} would not have run."
+        refused = sum(map(self._refused, agents))
+        effect = f"{counted(refused, 'call')} would not have run." if refused else "No call would have been refused."
         if self._policy.mode == "shadow":
             effect = "In shadow nothing is blocked, so every rule saw every call."
         yield tag("p", f'killcord replayed {what} under the policy "{policy_name}"{period(summary)}. {effect}')
@@ -123,7 +124,7 @@ class _Page:
     def _incident(self, incident: Incident, *, unfolded: bool) -> Element:
         finding, calls = incident
         where = ", ".join(filter(None, [f"call {finding.call:,}", clock(finding.ts)]))
-        what = (_badge(finding.response), " ", tag("b", finding.rule), f" {self._censor.text(finding.message, 1000)} ")
+        what = (_badge(finding.response), " ", tag("b", finding.rule), f": {self._censor.text(finding.message, 1000)} ")
         # The id is inside, so that following a link to it unfolds the finding.
         body = tag("div", self._calls(calls, finding.call) if calls else None, id=finding.id)
         summary = tag("summary", what, tag("span", where, class_="soft where"))
