@@ -171,6 +171,8 @@ def _place(runs: Runs, request: ToolCallRequest, key: str) -> tuple[Run, str | N
     # A plain graph has no id for its run, but `add_messages` gives one to the prompt that began it.
     prompt = next((it.id for it in reversed(messages) if isinstance(it, HumanMessage)), None)
     run = _run_of(runs, {"killcord_run": prompt}, request.runtime.config)
+    step = request.runtime.execution_info
+    run.begin_step(is_retry=step is not None and step.node_attempt > 1)
     run.hear(_prompts(messages))
     run.hear([("assistant", turn.text)] if turn else [])
     return run, batch

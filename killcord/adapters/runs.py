@@ -52,6 +52,13 @@ class Run:
         if killed:
             raise error.of(killed)
 
+    def begin_step(self, *, is_retry: bool) -> None:
+        """For a graph with no step in which to `check`: a kill outlasts a step's retries, but not a later resumption."""
+        if not is_retry:
+            self._killed = None
+        elif self._killed:
+            raise self._killed
+
     def admit(self, tool: str, args: Any, batch: str | None) -> GuardedCall:
         with self._remembering_kill():
             return self.guard.call(tool, args, session=self.session, parent=self.parent, batch=batch).begin()
