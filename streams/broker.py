@@ -136,6 +136,9 @@ class LocalKafka:
         """End the given nodes, or all, as a crash would."""
         self._end(nodes or self._nodes, kill=True)
 
+    def send_signal(self, node: int, number: int) -> None:
+        self._processes[node].send_signal(number)
+
     def _launch(self, node: int) -> None:
         settings = self.folder / f"node-{node}.properties"
         lines = (f"{name}={value}\n" for name, value in self._settings(node).items())

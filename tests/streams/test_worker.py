@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 import threading
 import time
 from contextlib import closing, contextmanager
@@ -17,12 +16,8 @@ from killcord.streams.topics import NAMES
 from support.waiting import until
 
 
-def partitions_of(worker):
-    return set(map(int, re.findall(r'killcord_lag_events\{partition="(\d+)"', worker.get("/metrics") or "")))
-
-
 def share(*workers):
-    until(lambda: all(len(partitions_of(it)) == 1 and it.get("/readyz") for it in workers), "a partition each")
+    until(lambda: all(len(it.partitions()) == 1 and it.get("/readyz") for it in workers), "a partition each")
 
 
 @contextmanager
@@ -56,7 +51,7 @@ def test_no_decision_is_lost_through_a_pause_and_a_kill_9(stage, start_worker):
     with traffic(stage):
         until(stage.killed)
         first.pause()
-        until(lambda: partitions_of(second) == {0, 1}, "the other worker to take over")
+        until(lambda: second.partitions() == {0, 1}, "the other worker to take over")
         judged_so_far(stage)
         first.resume()
         until(lambda: "Fenced" in first.output, "the paused worker to be fenced")

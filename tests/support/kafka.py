@@ -3,6 +3,7 @@
 import fcntl
 import functools
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -92,6 +93,10 @@ class Worker:
             return error.close()
         except OSError:
             return None
+
+    def partitions(self):
+        """Those that it is judging."""
+        return set(map(int, re.findall(r'killcord_lag_events\{partition="(\d+)"', self.get("/metrics") or "")))
 
     def ready(self):
         """Wait until it is in the group, and has sent a heartbeat for each of its partitions."""

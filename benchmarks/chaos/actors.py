@@ -1,0 +1,90 @@
+"""Real guards and an operator, who go about their business through the faults and note what should not happen."""
+
+import itertools
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+
+from chaos.rig import Rig
+from chaos.traffic import HEALTHY_PAUSE
+from killcord import Guard
+from killcord.log.protocol import LogUnavailable
+from killcord.records.control import AnyOrder, Kill, PolicyChange, Revive
+from support.agent import attempt
+from support.waiting import until
+
+_serial = itertools.count()
+
+
+def work(guard: Guard) -> str:
+    """A harmless call, unlike any before it."""
+    return attempt(guard, "read", {"item": (item := next(_serial))}, f"item {item}")
+
+
+class Actors:
+    def __init__(self, rig: Rig) -> None:
+        self.rig, self.operator = rig, rig.operator()
+        self.problems: list[str] = []
+        self.attempts: Counter[str] = Counter()
+        self.ran: Counter[str] = Counter()
+        """By healthy agent."""
+        self.orders: list[AnyOrder] = []
+        self.policy_version = 1
+        self._counting = threading.Lock()
+
+    def guard(self, agent: str, *, fail_open: bool = False) -> Guard:
+        return Guard(agent, url=self.rig.url, home=self.rig.home.path, fail_open=fail_open)
+
+    def healthy_replica(self, agent: str, stopping: threading.Event, *, fail_open: bool) -> None:
+        """One of an agent's two. After an outage their backlogs arrive one behind the other, and so out of order."""
+        with self.guard(agent, fail_open=fail_open) as guard:
+            while not stopping.wait(2 * HEALTHY_PAUSE):
+                result = work(guard)
+                with self._counting:
+                    self.attempts[result] += 1
+                    self.ran[agent] += result == "ran"
+                if result == "killed":
+                    self.problems.append(f"the healthy agent {agent} was killed")
+                    return
+            until(guard.flush, f"{agent} to flush")
+
+    def condemned(self, stopping: threading.Event) -> None:
+        """Killed once, and never revived. It fails open, so that nothing but the kill holds it."""
+        with self.guard("condemned", fail_open=True) as guard:
+            self._send(self.operator.order(Kill, agent="condemned", reason="for good"))
+            until(lambda: guard.kills, "the kill of condemned", 180)
+            while not stopping.wait(0.05):
+                if (result := work(guard)) != "killed":
+                    self.problems.append(f"a call of the condemned agent got {result!r}")
+                    return
+
+    def reprieved(self, stopping: threading.Event) -> None:
+        """Killed and revived over and over, while the operator also changes the policy."""
+        with self.guard("reprieved") as guard:
+            while not stopping.is_set():
+                self._send(kill := self.operator.order(Kill, agent="reprieved", reason="for now"))
+                until(lambda: guard.kills, "the kill of reprieved", 180)
+                for _ in range(20):
+                    if not stopping.wait(0.1) and (result := work(guard)) != "killed":
+                        self.problems.append(f"a call got {result!r} while {kill.id} was in force")
+                self._send(self.operator.order(Revive, agent="reprieved", kill=kill.id, changed="nothing"))
+                until(lambda: work(guard) == "ran", "reprieved to run again", 180)
+                self._change_policy()
+
+    def _change_policy(self) -> None:
+        self.policy_version += 1
+        document = self.rig.setup.policy.document()
+        document["rules"]["loop"]["times"] += self.policy_version % 3
+        self._send(self.operator.order(PolicyChange, version=self.policy_version, policy=document))
+
+    def _send(self, order: AnyOrder) -> None:
+        def is_sent() -> bool:
+            with suppress(LogUnavailable):
+                self.operator.send(order)
+                return True
+            time.sleep(0.2)
+            return False
+
+        until(is_sent, f"the log to take a {order.type}", 180)
+        self.orders.append(order)
