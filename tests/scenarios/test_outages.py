@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.agent import distinct
+from support.agent import attempt, distinct
 from support.waiting import until
 
 RULES = "rules: {calls: {kind: limit, agents: [limited-*], max: 50, per: 10m, then: kill}}"
@@ -35,23 +35,26 @@ def test_kill_9_of_a_monitor_loses_no_decision_and_counts_nothing_twice(start, s
 
 
 def test_with_no_monitor_a_kill_still_lands_and_the_rest_stop_when_their_lease_ends(start, start_agent, monkeypatch):
-    live = start(f"lease: 4s\n{RULES}")
-    target, bystander = start_agent("target"), start_agent("bystander")
+    # A young guard would wait out its first ten seconds before it refused a call.
+    monkeypatch.setattr("killcord.guard.admission.START_WAIT", 1)
+    live = start(f"lease: 3s\n{RULES}")
+    target, bystander = live.guard("target"), live.guard("bystander")
     monkeypatch.setenv("KILLCORD_FAIL_OPEN", "1")
-    daring = start_agent("daring")
+    daring = live.guard("daring")
     monkeypatch.delenv("KILLCORD_FAIL_OPEN")
-    until(lambda: target.call() == bystander.call() == daring.call() == "ran")
+    until(lambda: attempt(target) == attempt(bystander) == attempt(daring) == "ran" and daring.in_touch)
 
     live.kill_monitors()
     assert live.cli("kill", "target", "--reason", "drill", "--wait", "0").exit_code == 0
     if live.url.startswith("kafka"):
-        until(lambda: target.call() == "killed")
+        until(lambda: attempt(target) == "killed")
         assert start_agent("target").call() == "killed"
-    until(lambda: bystander.call() == "refused by lease")
-    until(lambda: target.call() != "ran")
-    assert daring.call() == "ran"
+    until(lambda: attempt(bystander) == "refused by lease")
+    until(lambda: attempt(target) != "ran")
+    until(lambda: not daring.in_touch)
+    assert attempt(daring) == "ran"
 
     live.start_monitor()
-    until(lambda: bystander.call() == "ran")
-    until(lambda: target.call() == "killed")
-    assert [it.rule for it in live.findings()] == ["operator"]
+    until(lambda: attempt(bystander) == "ran")
+    until(lambda: attempt(target) == "killed")
+    assert [it.rule for it in until(live.findings)] == ["operator"]

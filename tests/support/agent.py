@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+from killcord import Guard, Killed, Refused
+
 
 class Agent:
     def __init__(self, name):
@@ -44,23 +46,21 @@ def distinct(count, tool="work", start=0):
     return [{"tool": tool, "args": {"item": n}, "result": f"item {n}"} for n in range(start, start + count)]
 
 
+def attempt(guard, tool="work", args=None, result=None, fail=False, session=None):
+    try:
+        with guard.call(tool, args, session=session) as call:
+            call.fail(result) if fail else setattr(call, "result", result)
+            return "ran"
+    except Refused as refusal:
+        return f"refused by {refusal.rule}"
+    except Killed:
+        return "killed"
+
+
 def _obey(name):
-    from killcord import Guard, Killed, Refused
-
     guard = Guard(name)
-
-    def attempt(tool, args=None, result=None, fail=False, session=None):
-        try:
-            with guard.call(tool, args, session=session) as call:
-                call.fail(result) if fail else setattr(call, "result", result)
-                return "ran"
-        except Refused as refusal:
-            return f"refused by {refusal.rule}"
-        except Killed:
-            return "killed"
-
     for line in sys.stdin:
-        print(json.dumps([attempt(**call) for call in json.loads(line)]), flush=True)
+        print(json.dumps([attempt(guard, **call) for call in json.loads(line)]), flush=True)
 
 
 if __name__ == "__main__":
