@@ -61,6 +61,8 @@ class Keeper:
             raise Killed.by(self.agent, kill)
 
     def receive(self, key: bytes, value: bytes) -> None:
+        if not self.verdicts and key.startswith(b"verdict/"):
+            return  # for another of the agent's guards, and hundreds of them should not each check its signature
         if records := self.standing.receive(key, value, self.clock(), self.policy.lease):
             self._follow_policy()
             for record in records:

@@ -80,7 +80,7 @@ class Standing:
 
     def receive(self, key: bytes, value: bytes, now: float, lease: float) -> list[ControlRecord]:
         """Take in one record of the control topic. Returns those in it that were believed."""
-        if answers_another(key, self.agent):
+        if answers_another(key, self.agent) or (not self._hellos and key.startswith(b"welcome/")):
             return []
         try:
             envelope = parse_envelope(value)
