@@ -55,7 +55,7 @@ def serve(folder: Path, options: argparse.Namespace) -> dict:
 def crowd(folder: Path, options: argparse.Namespace) -> dict:
     with KafkaRig(folder, crowds.policy(options.sessions), Random(options.seed)) as rig:
         rig.start(workers=2, partitions=1, cluster=rig.cluster_of(1), session_timeout=10)
-        return crowds.crowd(rig, guards=options.guards, sessions=options.sessions)
+        return crowds.crowd(rig, guards=options.guards, sessions=options.sessions, say=say)
 
 
 def flood(folder: Path, options: argparse.Namespace) -> dict:

@@ -1,17 +1,13 @@
 """One agent with many guards and many live sessions, through the kill -9 of its worker."""
 
 import time
-from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable
 
-from chaos.actors import work
 from chaos.kafka_rig import KafkaRig
 from chaos.oracle import Oracle
 from chaos.pulse import Pulse
-from killcord import Guard
-from killcord.operator import Overview
+from chaos.replicas import Replicas
+from killcord.operator.overview import AgentView, Overview
 from killcord.records.control import Kill
 from support.waiting import until
 
@@ -30,35 +26,29 @@ rules:
 """
 
 
-def crowd(rig: KafkaRig, *, guards: int, sessions: int) -> dict:
-    """The rig needs one partition and two workers. The guards go through a gateway."""
-    operator, results = rig.operator(), Counter()
+def crowd(rig: KafkaRig, *, guards: int, sessions: int, say: Callable[[str], object] = print) -> dict:
+    """The rig needs one partition. The guards go through a gateway."""
+    operator = rig.operator()
 
-    def view():
+    def view() -> AgentView:
         return Overview.load(operator.log, rig.setup.trust, AGENT).view(AGENT)
 
-    def call_in(numbers: range, turn: int) -> None:
-        for number in numbers:
-            guard = replicas[(number + turn) % guards]
-            with guard.session(f"session-{number}"):
-                results[work(guard)] += 1
-            if number % 500 == 0:
-                until(guard.flush)
-        for guard in replicas:
-            until(guard.flush)
-
-    with _guards(rig, guards) as replicas, Pulse(operator.log) as pulse:
-        call_in(range(sessions), 0)
+    with Replicas() as replicas, Pulse(operator.log) as pulse:
+        replicas.start(AGENT, guards, rig.gateway(), rig.home.path)
+        say("The guards have their leases")
+        results = replicas.call_in(range(sessions), 0)
         pulse.catch_up()
+        say("Every session has made a call")
         rig.crash()
-        call_in(range(sessions), 1)
+        results += replicas.call_in(range(sessions), 1)
         lease_used = pulse.catch_up()
+        say("And another, through the failover")
         overdoers = rig.rng.sample(range(sessions), _OVERDOERS)
-        call_in(overdoers, 2)
+        results += replicas.call_in(overdoers, 2)
         pulse.catch_up()
         began = time.monotonic()
         operator.kill(AGENT, reason="the end of the run")
-        until(lambda: all(guard.kills for guard in replicas), "every guard to obey")
+        replicas.await_kill()
         obeyed = time.monotonic() - began
         until(lambda: (it := view()).guards >= min(guards, 1000) and it.kills[0].state == "confirmed", "confirmations")
         confirmed = time.monotonic() - began
@@ -85,16 +75,3 @@ def crowd(rig: KafkaRig, *, guards: int, sessions: int) -> dict:
         "checkpoint bytes": sum(map(len, rows.values())),
         "largest row's bytes": max(map(len, rows.values())),
     }
-
-
-@contextmanager
-def _guards(rig: KafkaRig, count: int) -> Iterator[list[Guard]]:
-    url, guards = rig.gateway("--max-rate", "20000"), []
-    try:
-        while len(guards) < count:
-            guards.extend([Guard(AGENT, url=url, home=rig.home.path) for _ in range(min(20, count - len(guards)))])
-            until(lambda: all(guard.in_touch for guard in guards[-20:]), "the guards to get a lease")
-        yield guards
-    finally:
-        with ThreadPoolExecutor(50) as threads:
-            list(threads.map(Guard.close, guards))

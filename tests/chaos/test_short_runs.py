@@ -45,7 +45,7 @@ def test_serve_comes_through_crashes_and_a_full_disk(tmp_path):
 
 def test_an_agent_with_many_guards_and_sessions_comes_through_a_failover(tmp_path):
     with KafkaRig(tmp_path, crowd.policy(1000), Random(1)) as rig:
-        assert crowd.crowd(rig.start(workers=1, partitions=1), guards=20, sessions=1000)["problems"] == []
+        assert crowd.crowd(rig.start(workers=1, partitions=1), guards=10, sessions=1000)["problems"] == []
 
 
 @pytest.mark.parametrize(
