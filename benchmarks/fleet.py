@@ -6,7 +6,7 @@ python benchmarks/fleet.py
 import time
 from itertools import islice
 
-from rig import Rig, cpu_seconds, kafka, resident_bytes
+from rig import Rig, cpu_seconds, kafka, resident_bytes, until
 from traffic import live_events
 
 from killcord.streams.broker import LocalKafka
@@ -42,11 +42,13 @@ def events_per_second(broker: LocalKafka, workers: int) -> float:
     with Rig(broker) as rig:
         for _ in range(workers):
             rig.worker()
-        rig.wait_until_watched(workers=workers)
+        rig.wait_until_watched()
+        until(lambda: rig.group_size() == workers)
+        rig.wait_until_watched(since=time.time() + 2)
         began = time.monotonic()
         rig.send(events)
         sent = time.time()
-        rig.wait_until_watched(since=sent, workers=workers)
+        rig.wait_until_watched(since=sent)
         return MEASURED / (time.monotonic() - began)
 
 

@@ -24,7 +24,7 @@ from traffic import live_events
 from killcord import Guard
 from killcord.log.partitions import partition_of
 from killcord.log.protocol import Record, Topic
-from killcord.records.control import Kill
+from killcord.records.control import Kill, Revive
 
 AGENT, PARTITION = "probe", partition_of("probe", PARTITIONS)
 TICK, WARM_UP = 0.01, 20
@@ -78,7 +78,7 @@ def through_killcord(rig: Rig, per_second: int, trials: int) -> Iterator[float]:
             yield timed(rig, lambda: news.get(timeout=60)[0])
             [kill] = guard.kills
             assert kill.rule == "calls"
-            rig.operator.revive(AGENT, kill=kill.id, reason="the next trial", changed="nothing")
+            rig.operator.send(rig.operator.order(Revive, agent=AGENT, kill=kill.id, changed="nothing"))
             assert not news.get(timeout=60)[1]
 
 

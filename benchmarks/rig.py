@@ -51,7 +51,8 @@ def resident_bytes(process: subprocess.Popen[bytes]) -> int:
 
 def producer_for(server: str) -> Producer:
     """librdkafka, which makes load at a small part of the cost of handling it."""
-    return Producer({"bootstrap.servers": server, "partitioner": "murmur2", "queue.buffering.max.messages": 0})
+    options = {"partitioner": "murmur2", "queue.buffering.max.messages": 0, "log_level": 0}
+    return Producer({"bootstrap.servers": server, **options})
 
 
 @contextmanager
@@ -103,17 +104,18 @@ class Rig(ExitStack):
 
         until(has_committed)
 
-    def wait_until_watched(self, since: float = 0, workers: int = 1) -> None:
-        """Until the group has so many workers, and they vouch for all that reached any partition before `since`."""
-        with administering(self.settings, "describe the group") as admin:
-            group = self.settings.group
-            until(lambda: len(admin.describe_groups([group])[group]["members"]) >= workers)
+    def wait_until_watched(self, since: float = 0) -> None:
+        """Until heartbeats vouch for all that reached any partition before `since`."""
         waiting = set(range(PARTITIONS))
         with closing(self.log.follow(Topic.CONTROL, self.log.offsets(Topic.CONTROL))) as batches:
             while waiting:
                 assert self._last.poll() is None, (self.folder / "output").read_text()
                 records = [unverified(parse_envelope(entry.value)) for entry in next(batches)]
                 waiting -= {it.partition for it in records if isinstance(it, Heartbeat) and it.ts >= since}
+
+    def group_size(self) -> int:
+        with administering(self.settings, "describe the group") as admin:
+            return len(admin.describe_groups([self.settings.group])[self.settings.group]["members"])
 
     def assert_nobody_was_killed(self) -> None:
         kills = [entry for entry in self.log.read(Topic.AUDIT) if b'\\"type\\":\\"kill\\"' in entry.value]

@@ -13,6 +13,7 @@ from killcord.engine import Replay
 from killcord.log.protocol import Entry
 from killcord.monitor import Monitor
 from killcord.policy import load_policy, parse_policy
+from killcord.records.control import Kill
 from killcord.records.wire import parse_event
 from killcord.testing import Sandbox
 
@@ -31,7 +32,7 @@ def start_seconds(kills: int) -> float:
     """Until a new guard may make its first call, when other agents have been killed so many times."""
     with Sandbox() as sandbox:
         for number in range(kills):
-            sandbox.operator.kill(f"other-{number}", reason="history")
+            sandbox.operator.send(sandbox.operator.order(Kill, agent=f"other-{number}"))
         sandbox.settle()
         times = []
         for number in range(30):

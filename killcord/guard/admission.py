@@ -56,14 +56,14 @@ def admit(keeper: Keeper, request: Request) -> Generator[Wait, None, Judged]:
             keeper.land(judged)
             keeper.check(line)
         else:
-            keeper.reporter.send_call(sent, request.args.size, now)
+            keeper.reporter.send(sent, request.args.size, now)
         raise Refused(
             call.tool, objection.rule, objection.response, objection.reason, retry_after=objection.retry_after
         )
 
     if not (objection or judged.may_probe or call.review or _needs_verdict(keeper, call, line)):
         keeper.in_flight[call.id] = judged
-        keeper.reporter.send_call(sent, request.args.size, now)
+        keeper.reporter.send(sent, request.args.size, now)
         return judged
     return (yield from _admit_on_verdict(keeper, judged, sent, request))
 
@@ -104,7 +104,7 @@ def _ask(keeper: Keeper, judged: Judged, sent: Call, request: Request) -> Genera
         return None
     sent.confirm = True
     keeper.in_flight[call_id], keeper.verdicts[call_id] = judged, None
-    keeper.reporter.send_call(sent, request.args.size, now)
+    keeper.reporter.send(sent, request.args.size, now)
     try:
         timeout = keeper.policy.confirm_timeout if in_touch else 0
         yield Wait(lambda: keeper.verdicts[call_id] or keeper.standing.halt_of(line), timeout)

@@ -56,9 +56,11 @@ def _namer(function: Callable[..., Any]) -> Callable[[tuple[Any, ...], dict[str,
     rest = next((it.name for it in parameters if it.kind is it.VAR_POSITIONAL), "args")
     defaults = {it.name: it.default for it in parameters if it.default is not it.empty}
     skipped = 1 if positional[:1] in (["self"], ["cls"]) else 0
+    names = positional[skipped:]
 
     def name_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        named = {**defaults, **kwargs, **dict(zip(positional[skipped:], args[skipped:], strict=False))}
+        named = defaults | kwargs
+        named.update(zip(names, args[skipped:], strict=False))
         if len(args) > len(positional):
             named[rest] = args[len(positional) :]
         return named

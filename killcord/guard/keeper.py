@@ -43,7 +43,7 @@ class Keeper:
         self._obeyed: dict[str, Kill] = {}
 
     def time(self, now: float) -> float:
-        return round(now + self.standing.lease.offset, 6)
+        return round((now + self.standing.lease.offset) * 1e6) / 1e6  # as exact as the wire
 
     def in_touch(self, now: float) -> bool:
         """Whether it hears from the monitor and the monitor from it."""

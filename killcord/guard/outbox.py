@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import islice
-from typing import Final, NamedTuple
+from typing import Final
 
 from killcord.records.events import Call, Event
 
@@ -13,7 +14,8 @@ _BATCH: Final = 500
 _BATCH_SIZE: Final = 1_000_000
 
 
-class _Queued(NamedTuple):
+@dataclass(slots=True)
+class _Queued:
     event: Event
     size: int
     at: float
@@ -45,13 +47,14 @@ class Outbox:
 
     def add(self, event: Event, size: int, now: float) -> None:
         # The headroom is for the outcomes of calls that were admitted before it filled.
-        if len(self._queue) >= 2 * MAX_EVENTS or self._size >= 2 * MAX_SIZE:
+        waiting = len(self._queue)
+        if waiting >= 2 * MAX_EVENTS or self._size >= 2 * MAX_SIZE:
             self.dropped += 1
             return
         self._queue.append(_Queued(event, size, now))
         self._size += size
         self.added += 1
-        if len(self._queue) == 1:
+        if not waiting:
             self._wake()
 
     def peek(self) -> list[Event]:

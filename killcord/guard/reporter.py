@@ -48,8 +48,11 @@ class Reporter:
         args, clipped = clip(visible)
         return replace(call, args=args, clipped=clipped or call.clipped, hidden=visible != call.args or None)
 
-    def send_call(self, call: Call, size: int, now: float) -> None:
-        self._send(call, size, now)
+    def send(self, event: Activity, size: int, now: float) -> None:
+        """An event that already has nothing private and nothing too large in it."""
+        event.guard, event.seq, event.epoch = self.guard_id, self._sequence, self.epoch or None
+        self._sequence += 1
+        self.outbox.add(event, size if size < MAX_PAYLOAD_BYTES else MAX_PAYLOAD_BYTES, now)
 
     def send_outcome(self, outcome: Outcome, size: int, now: float) -> None:
         if self._conceal is not None or size > SURELY_FITS:
@@ -57,7 +60,7 @@ class Reporter:
             outcome.result, clipped = clip(visible)
             if clipped:
                 outcome.clipped, outcome.result_digest = True, digest_of(visible)
-        self._send(outcome, size, now)
+        self.send(outcome, size, now)
 
     def send_text(self, event: Message | Notice, now: float) -> None:
         event.text = self._visible(event.text) or ""
@@ -66,7 +69,7 @@ class Reporter:
         elif len(event.text) > SURELY_FITS:
             event.text, clipped = clip(event.text)
             event.clipped = clipped or None
-        self._send(event, len(event.text), now)
+        self.send(event, len(event.text), now)
 
     def send_hello(self, hello: Hello, now: float) -> None:
         hello.guard = self.guard_id
@@ -94,11 +97,6 @@ class Reporter:
 
     def _visible(self, value: Any) -> Any:
         return value if self._conceal is None else self._conceal(value)
-
-    def _send(self, event: Activity, size: int, now: float) -> None:
-        event.guard, event.seq, event.epoch = self.guard_id, self._sequence, self.epoch or None
-        self._sequence += 1
-        self.outbox.add(event, min(MAX_PAYLOAD_BYTES, size), now)
 
 
 def _withhold(value: Any) -> None:

@@ -5,7 +5,7 @@ import enum
 import math
 from collections import deque
 from collections.abc import Mapping
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from pydantic import BaseModel
 from pydantic_core import to_json
@@ -20,9 +20,11 @@ SURELY_FITS: Final = MAX_PAYLOAD_BYTES // 6
 _MAX_VALUES: Final = 500_000
 _MAX_INTEGER_BITS: Final = 1000
 _OVERHEAD: Final = 5
+_FEW: Final = 32
 
 
-class Snapshot(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Snapshot:
     value: Any
     size: int
     """In characters, roughly."""
@@ -36,6 +38,9 @@ def snapshot(value: Any) -> Snapshot:
     >>> snapshot({"path": PurePosixPath("/a"), "data": b"hi", 7: {2, 1}, "rate": float("nan")}).value
     {'path': '/a', 'data': 'hi', '7': [1, 2], 'rate': 'nan'}
     """
+    own = value.copy() if type(value) is dict and len(value) <= _FEW else value  # another thread may change it
+    if (size := _size_if_flat(own)) is not None:
+        return Snapshot(own, size, True)
     copier = _Copier()
     return Snapshot(copier.copy(value), copier.size + _OVERHEAD * copier.values, copier.whole)
 
@@ -55,6 +60,24 @@ def name_of(value: object) -> str:
     if type(value) is str and 0 < len(value) <= MAX_NAME and value.isascii():
         return value
     return _shortened(_encodable(str(value)), MAX_NAME) or "(unnamed)"
+
+
+def _size_if_flat(value: Any) -> int | None:
+    """Most arguments and results are ASCII text, small numbers or a few of those by name, and need no walk."""
+    if type(value) is str:
+        return len(value) + _OVERHEAD if value.isascii() else None
+    if type(value) is not dict or len(value) > _FEW:
+        return _OVERHEAD if value is None else None
+    size = _OVERHEAD
+    for key, item in value.items():
+        if type(item) is str and item.isascii():
+            size += len(item)
+        elif not (item is None or type(item) is bool or (type(item) is int and item.bit_length() < 64)):
+            return None
+        if type(key) is not str or not key.isascii():
+            return None
+        size += len(key) + 3 * _OVERHEAD
+    return size
 
 
 class _Copier:
