@@ -53,7 +53,7 @@ class Run:
             raise error.of(killed)
 
     def begin_step(self, *, is_retry: bool) -> None:
-        """For a graph with no step in which to `check`: a kill outlasts a step's retries, but not a later resumption."""
+        """For a graph with no step in which to `check`: a kill outlasts a step's retries, but not a resumption."""
         if not is_retry:
             self._killed = None
         elif self._killed:
