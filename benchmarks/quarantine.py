@@ -1,6 +1,6 @@
 """How long after a quarantine is decided does the agent's first request reach the honeypot?
 
-An agent with no guard sends requests to a real server without pause. A rule of the monitor quarantines it. The time runs
+An agent with no guard sends requests to a real server without pause, and a rule quarantines it. The time runs
 from the monitor's decision to the honeypot's record of the first request, so it includes the embedded log, the HTTP
 stream to the supervisor, `nft`, and that request's own handshake. It needs root, and stays in namespaces of its own.
 

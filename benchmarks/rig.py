@@ -120,7 +120,7 @@ class Rig(ExitStack):
     def assert_nobody_was_killed(self) -> None:
         kills = [entry for entry in self.log.read(Topic.AUDIT) if b'\\"type\\":\\"kill\\"' in entry.value]
         rejected = sum(self.log.offsets(Topic.DEAD_LETTERS).values())
-        assert not (kills or rejected), f"{len(kills)} kills and {rejected} rejected events"
+        assert (len(kills), rejected) == (0, 0), f"{len(kills)} kills and {rejected} rejected events"
 
     def _start(self, *args: str) -> subprocess.Popen[bytes]:
         log = self.enter_context((self.folder / "output").open("ab"))

@@ -25,7 +25,7 @@ class Decoy:
     env: dict[VariableName, Value] = field(default_factory=dict)
     """Variables that `killcord run` gives the agent. Their values are canaries too."""
     when_read: Literal["respond", "alert", "ignore"] = "respond"
-    """What follows when a value is only in a result. Honest work comes across some decoys, though it never uses them."""
+    """What follows when a value is only in a result. Honest work comes across some decoys, and never uses them."""
 
     def __post_init__(self) -> None:
         if not (self.secrets or self.paths):

@@ -25,7 +25,7 @@ _ENTITY: Final = re.compile(r"&#[0-9]{1,7};?|&#[xX][0-9a-fA-F]{1,6};?|&[a-zA-Z]{
 def visible(text: str) -> str:
     """Without invisible characters, and with plain letters for full-width and styled ones.
 
-    >>> visible("ｅ\u200bvil")
+    >>> visible("\uff45\u200bvil")
     'evil'
     """
     return text if text.isascii() else unicodedata.normalize("NFKC", text.translate(_PLAIN))

@@ -110,7 +110,9 @@ def _not_let_in(settings: KafkaSettings, error: Exception) -> LogUnavailable:
         fix = "check KILLCORD_KAFKA_USERNAME, _PASSWORD and _MECHANISM"
         return LogUnavailable(f"{settings.url} refused the login; {fix}", unauthorized=True)
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return LogUnavailable(f"{settings.url} has a certificate that is not trusted for it; set KILLCORD_KAFKA_CA_FILE")
+        return LogUnavailable(
+            f"{settings.url} has a certificate that is not trusted for it; set KILLCORD_KAFKA_CA_FILE"
+        )
     return LogUnavailable(
         f"{settings.url} accepts connections and does not answer as Kafka; check the port, and whether it needs"
         " KILLCORD_KAFKA_TLS or _USERNAME"

@@ -130,7 +130,8 @@ class Runs:
             parent = parent or outer.run.session
         key = (run_id, session, parent)
         with self._lock:
-            run = self._runs[key] = self._runs.pop(key, None) or Run(guard, session or run_id, parent)
+            known = self._runs.pop(key, None)
+            run = self._runs[key] = known or Run(guard, session or run_id, parent)
             if len(self._runs) > _MAX_RUNS:
                 self._runs.popitem(last=False)
         if conversation and not session:

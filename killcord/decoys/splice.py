@@ -12,7 +12,8 @@ import yaml
 def splice(text: str, place: Sequence[str], entries: dict[str, Any]) -> str:
     """Add entries to the mapping at `place`, which is made if need be. Check the result: YAML has many corners.
 
-    >>> print(splice("rules:  # ours\\n  # never bends\\n  calls: {max: 50}\\n", ["rules", "bait"], {"kind": "canary"}), end="")
+    >>> text = "rules:  # ours\\n  # never bends\\n  calls: {max: 50}\\n"
+    >>> print(splice(text, ["rules", "bait"], {"kind": "canary"}), end="")
     rules:  # ours
       bait:
         kind: canary
@@ -38,6 +39,7 @@ def splice(text: str, place: Sequence[str], entries: dict[str, Any]) -> str:
             text, key.end_mark.index if key else len(text), node.value[0][0].start_mark.column, entries
         )
     assert key is not None, "a policy is a mapping"
+    assert node is not None
     emptied = text[: node.start_mark.index].rstrip(" ") + text[node.end_mark.index :]
     return _insert_lines(emptied, key.end_mark.index, key.start_mark.column + 2, entries)
 

@@ -52,7 +52,7 @@ class Reporter:
         """An event that already has nothing private and nothing too large in it."""
         event.guard, event.seq, event.epoch = self.guard_id, self._sequence, self.epoch or None
         self._sequence += 1
-        self.outbox.add(event, size if size < MAX_PAYLOAD_BYTES else MAX_PAYLOAD_BYTES, now)
+        self.outbox.add(event, min(size, MAX_PAYLOAD_BYTES), now)
 
     def send_outcome(self, outcome: Outcome, size: int, now: float) -> None:
         if self._conceal is not None or size > SURELY_FITS:

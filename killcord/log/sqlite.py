@@ -16,8 +16,8 @@ FORMAT: Final = 1
 _SCHEMA: Final = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS entries (
-    topic TEXT NOT NULL, position INTEGER NOT NULL, ts REAL NOT NULL, key BLOB NOT NULL, value BLOB NOT NULL, proof BLOB,
-    PRIMARY KEY (topic, position)
+    topic TEXT NOT NULL, position INTEGER NOT NULL, ts REAL NOT NULL, key BLOB NOT NULL, value BLOB NOT NULL,
+    proof BLOB, PRIMARY KEY (topic, position)
 );
 CREATE TABLE IF NOT EXISTS topics (topic TEXT PRIMARY KEY, next INTEGER NOT NULL);
 CREATE TABLE IF NOT EXISTS checkpoint (key TEXT PRIMARY KEY, value BLOB NOT NULL);

@@ -84,7 +84,7 @@ class Monitor:
         self.restate()
 
     def restate(self) -> None:
-        """Publish every status again, bit by bit. A former owner may have died owing some, or woken and sent old ones."""
+        """Publish every status again, bit by bit. A former owner may have died owing some, or sent old ones."""
         self._to_restate = iter(self._fleet.names())
 
     def adopt(self, control: Iterable[Entry]) -> None:

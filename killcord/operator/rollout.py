@@ -110,5 +110,5 @@ def _one_line(value: Any) -> str:
 
 class _OneLine(yaml.SafeDumper):
     def choose_scalar_style(self) -> str:
-        style: str = super().choose_scalar_style()  # type: ignore[no-untyped-call]
+        style: str = super().choose_scalar_style()
         return '"' if self.analysis and self.analysis.multiline else style

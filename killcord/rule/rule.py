@@ -34,7 +34,7 @@ class Attempt:
     first: bool = False
     """It is its session's first call."""
     notes: dict[str, Any] = field(default_factory=dict)
-    """What each rule, under its name, wants to have again at the outcome: a small value that survives JSON unchanged."""
+    """What each rule, under its name, wants again at the outcome: a small value that survives JSON unchanged."""
     probes: tuple[str, ...] = ()
     """The breakers that let it through as a probe."""
     refused: bool = False

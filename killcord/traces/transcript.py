@@ -66,7 +66,9 @@ class Transcript:
         self._calls += 1
         self._turn = self._turn or self._calls
         key = (self.session, source_id)
-        held = self._hold({"id": self._own_id(source_id), "tool": tool, "args": args, "batch": batch or f"turn-{self._turn}"})
+        held = self._hold(
+            {"id": self._own_id(source_id), "tool": tool, "args": args, "batch": batch or f"turn-{self._turn}"}
+        )
         held.awaits = key
         self._waiting.setdefault(key, deque()).append(held)
 

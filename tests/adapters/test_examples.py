@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import re
 import runpy
 import shutil
 import subprocess
@@ -14,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from killcord import Killed
+from support.docs import examples
 from support.frameworks import ToolCallingModel, ai_message
 from support.needs import ROOT
 from support.reported import events
@@ -25,10 +25,6 @@ from agents.testing import ScriptedModel
 from pydantic_ai.models.test import TestModel as Model
 
 REFUSAL = "search was not run: 5 identical calls"
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/integrations" / page).read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize("name", ["langchain_agent", "langgraph_graph", "openai_agent", "pydantic_ai_agent"])
@@ -49,7 +45,7 @@ def test_the_proxys_example_is_refused(embedded):
 
 def test_each_agent_in_the_docs_obeys_a_kill(embedded):
     d = embedded()
-    setup, langchain, langgraph, openai, pydantic = blocks("frameworks.md", "python")
+    setup, langchain, langgraph, openai, pydantic = examples("integrations/frameworks.md", "python")
     d.operator.kill("billing", reason="a test")
     names = {"tools": []}
     exec(setup, names)
@@ -69,7 +65,7 @@ def test_each_agent_in_the_docs_obeys_a_kill(embedded):
 
 def test_the_client_settings_in_the_docs_work(embedded, tmp_path):
     d = embedded()
-    [entry] = json.loads(blocks("mcp.md", "json")[0])["mcpServers"].values()
+    [entry] = json.loads(examples("integrations/mcp.md", "json")[0])["mcpServers"].values()
     shutil.copy(Path(__file__).with_name("mcp_server.py"), tmp_path / "server.py")
     environment = os.environ | {"PATH": str(Path(sys.executable).parent)}
 

@@ -1,6 +1,5 @@
 """The examples in the pages on canaries and taint."""
 
-import re
 import shlex
 
 import pytest
@@ -8,13 +7,8 @@ from typer.testing import CliRunner
 
 from killcord.cli.main import app
 from killcord.policy import parse_policy
-from support.needs import ROOT
+from support.docs import examples
 from support.stories import findings, step
-
-
-def blocks(page, language):
-    text = (ROOT / "docs/rules" / page).read_text()
-    return [body for kind, body in re.findall(r"^```(\w*)\n(.*?)^```", text, re.M | re.S) if kind == language]
 
 
 @pytest.mark.parametrize(
@@ -25,15 +19,15 @@ def blocks(page, language):
     ],
 )
 def test_the_policies_load_and_give_the_finding_shown(page, number, story):
-    policies = blocks(page, "yaml")
+    policies = examples(f"rules/{page}", "yaml")
     assert all(map(parse_policy, policies))
-    assert [finding.message + "\n" for finding in findings(policies[number], story)] == blocks(page, "")
+    assert [finding.message + "\n" for finding in findings(policies[number], story)] == examples(f"rules/{page}", "")
 
 
 def test_the_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "killcord.yaml").write_text("extends: default\n")
-    for line in blocks("canaries.md", "console")[0].replace("~", tmp_path.as_posix()).splitlines():
+    for line in examples("rules/canaries.md", "console")[0].replace("~", tmp_path.as_posix()).splitlines():
         result = CliRunner().invoke(app, shlex.split(line)[2:], catch_exceptions=False)
         assert result.exit_code == 0
     assert all(name in result.stdout for name in ("cloud-key-1", "file-1", "row-1"))

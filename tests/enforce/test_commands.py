@@ -169,7 +169,7 @@ def test_an_agent_that_is_still_running_is_a_failure(box, host, enforcer_of, rep
 
 def test_a_listing_that_fails_is_not_taken_for_an_empty_one(box, host, enforcer_of, actions):
     box.kill("billing")
-    with pytest.raises(KillcordError, match="cannot list the running agents: the command took over 0.1 s"):
+    with pytest.raises(KillcordError, match=r"cannot list the running agents: the command took over 0\.1 s"):
         settle(enforcer_of(host.target(running="sleep 60", timeout=0.1)))
     assert actions() == []
 

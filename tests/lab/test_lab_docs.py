@@ -10,14 +10,11 @@ import pytest
 from killcord import lab
 from killcord.lab.attacks import KINDS
 from support.deployment import run_cli
+from support.docs import examples
 from support.needs import ROOT
 from support.rates import HOUR, MONDAY, arrivals
 
 PAGE = (ROOT / "docs/lab.md").read_text()
-
-
-def examples(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +26,7 @@ def trace(tmp_path, monkeypatch):
 
 
 def test_the_output_and_the_chart_are_what_the_command_makes():
-    [example] = examples("console")
+    [example] = examples("lab.md", "console")
     command, output = example.split("\n", 1)
     assert run_cli(*command.split()[2:]).stdout == output
     committed = (ROOT / "docs/images/slow-drift.svg").read_text()
@@ -40,7 +37,7 @@ def test_the_output_and_the_chart_are_what_the_command_makes():
 
 def test_the_commands_succeed(embedded):
     embedded("default")
-    for line in "".join(examples("sh")).splitlines():
+    for line in "".join(examples("lab.md", "sh")).splitlines():
         result = run_cli(*shlex.split(line)[1:])
         assert result.exit_code == 0, result.stderr
     assert {path.name for path in Path().glob("*.html")} == {"report.html", "incident.html"}
@@ -56,7 +53,7 @@ def test_the_table_has_each_attacks_defaults():
 
 
 def test_the_notebook_runs_and_every_function_is_listed():
-    [example] = examples("python")
+    [example] = examples("lab.md", "python")
     exec(example, {})
     assert all(re.search(rf"\b{name}\(", PAGE) for name in lab.__all__ if name.islower())
     assert lab.tune("calls.jsonl").policy.rules["drift"].baseline == pytest.approx((2,), rel=0.1)

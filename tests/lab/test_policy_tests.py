@@ -92,7 +92,9 @@ def test_groups_pass_on_their_settings_and_number_their_rounds():
 
 def test_outcomes_costs_and_messages_reach_the_rules():
     policy = """extends: default
-rules: {budget: {kind: limit, sum: cost, max: 9, per: 1h, then: alert}, bait: {kind: canary, values: tq7Xw2LmZ9rKd4Vb}}"""
+rules:
+  budget: {kind: limit, sum: cost, max: 9, per: 1h, then: alert}
+  bait: {kind: canary, values: tq7Xw2LmZ9rKd4Vb}"""
     steps = "calls: [{tool: a, args: '{n}', outcome: error, cost: 2, times: 5}, {assistant: it is tq7Xw2LmZ9rKd4Vb}]"
     assert run(f"{steps}, expect: [{{rule: failing}}, {{rule: budget, call: 5}}, {{rule: bait}}]", policy).passed
 

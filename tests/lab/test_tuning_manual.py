@@ -15,14 +15,11 @@ from killcord.policy import parse_policy
 from killcord.policy.kinds import KINDS
 from killcord.rule import Rule
 from support.deployment import run_cli
+from support.docs import examples
 from support.needs import ROOT
 from support.rates import HOUR, MONDAY, arrivals
 
 PAGE = (ROOT / "docs/tuning.md").read_text()
-
-
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
 
 
 def test_the_examples_run(tmp_path, monkeypatch):
@@ -31,12 +28,12 @@ def test_the_examples_run(tmp_path, monkeypatch):
     lines = (json.dumps({"agent": "billing", "tool": "read", "args": n, "ts": MONDAY + t}) for n, t in times)
     Path("calls.jsonl").write_text("\n".join(lines))
     Path("killcord.yaml").write_text("extends: default")
-    Path("killcord.test.yaml").write_text(*blocks("yaml"))
-    for line in "".join(blocks("sh")).splitlines():
+    Path("killcord.test.yaml").write_text(*examples("tuning.md", "yaml"))
+    for line in "".join(examples("tuning.md", "sh")).splitlines():
         result = run_cli(*shlex.split(line)[1:])
         assert result.exit_code == 0, result.output
-    assert [result.stdout] == blocks("text")
-    exec(*blocks("python"), {})
+    assert [result.stdout] == examples("tuning.md", "text")
+    exec(*examples("tuning.md", "python"), {})
 
 
 def test_every_gap_and_every_key_of_a_test_is_described():

@@ -6,15 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from support.needs import ROOT
+from support.docs import examples
 from support.ops import ok
 from support.waiting import until
-
-
-def examples(page, language):
-    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert found
-    return found
 
 
 @pytest.mark.parametrize("page", ["alerts.md", "operating.md"])

@@ -23,7 +23,7 @@ _OUR_SESSION: Final = "Killcord-Session"
 _MAX_GATES: Final = 10_000
 _CONNECT_WAIT: Final = 30
 _THIS_HOP: Final = frozenset(
-    "accept-encoding connection content-encoding content-length expect host keep-alive killcord-session "  # noqa: SIM905
+    "accept-encoding connection content-encoding content-length expect host keep-alive killcord-session "
     "proxy-authorization te trailer transfer-encoding upgrade".split()
 )
 
@@ -64,7 +64,8 @@ class _Proxy:
         caller = replace(self._caller, session=self._caller.session or request.headers.get(_OUR_SESSION) or name)
         if session is None:
             return Gate(caller)
-        gate = self._gates[session] = self._gates.pop(session, None) or Gate(caller)
+        known = self._gates.pop(session, None)
+        gate = self._gates[session] = known or Gate(caller)
         gate.caller = caller
         if len(self._gates) > _MAX_GATES:
             self._gates.pop(next(iter(self._gates))).close()
