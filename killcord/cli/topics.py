@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections import defaultdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Final
 
 import typer
 
@@ -13,7 +13,10 @@ from killcord.cli.terminal import complain, say
 from killcord.errors import KillcordError
 
 if TYPE_CHECKING:
+    from killcord.streams.acls import Grant
     from killcord.streams.settings import KafkaSettings
+
+DEFAULT_QUOTA: Final = 250
 
 
 def topics(
@@ -61,9 +64,12 @@ def acls(
     ] = None,
     url: KafkaUrl = None,
     apply: Annotated[bool, typer.Option("--apply", help="Add the ACLs, as a user who may.")] = False,
+    quota: Annotated[
+        int, typer.Option(min=0, help="Kilobytes a second that each agent's login may write. 0 leaves quotas alone.")
+    ] = DEFAULT_QUOTA,
     as_json: AsJson = False,
 ) -> None:
-    """Print or apply the least that each role must be allowed on Kafka.
+    """Print or apply the least that each role must be allowed on Kafka, and the quota that bounds a flood.
 
     Without arguments it covers every role, for users called killcord-agent, killcord-worker and so on.
 
@@ -72,6 +78,7 @@ def acls(
       killcord acls agent=billing agent=support worker=monitor operator=ann --apply
     """
     from killcord.streams.acls import ROLES, apply_grants, grants
+    from killcord.streams.quotas import QUOTA, apply_quota
 
     settings = chosen_kafka(url)
     pairs = [it.partition("=")[::2] for it in roles] if roles else [(it, f"{settings.prefix}-{it}") for it in ROLES]
@@ -80,21 +87,32 @@ def acls(
             raise KillcordError(f"write ROLE=USER in place of {role!r}, where ROLE is one of {', '.join(ROLES)}")
     for role, user in pairs:
         principal, wanted = user if ":" in user else f"User:{user}", grants(settings, role)
+        login, rate = principal.partition(":")[2], 1000 * quota if role == "agent" else 0
         if apply:
             apply_grants(settings, principal, wanted)
+            if rate:
+                apply_quota(settings, login, rate)
         if as_json:
             for grant in wanted:
-                say(json.dumps({"role": role, "principal": principal, **grant._asdict()}))
+                limit = {QUOTA: rate} if rate and grant.operation == "Write" else {}
+                say(json.dumps({"role": role, "principal": principal, **grant._asdict(), **limit}))
         elif apply:
-            say(f"{principal} has the rights of the {role} role.")
+            say(f"{principal} has the rights of the {role} role" + (f", at up to {quota:,} kB/s." if rate else "."))
         else:
-            commands: defaultdict[tuple[str, bool], list[str]] = defaultdict(list)
-            for grant in wanted:
-                commands[grant.operation, grant.prefixed] += [f"--{grant.kind}", grant.name]
             say(f"# {role}")
-            for (operation, prefixed), resources in commands.items():
-                words = ["--add", "--allow-principal", principal, "--operation", operation, *resources]
-                _print_command("kafka-acls.sh", settings, words + ["--resource-pattern-type", "prefixed"] * prefixed)
+            _print_grants(settings, principal, wanted)
+            if rate:
+                words = ["--alter", "--add-config", f"{QUOTA}={rate}", "--entity-type", "users", "--entity-name", login]
+                _print_command("kafka-configs.sh", settings, words)
+
+
+def _print_grants(settings: "KafkaSettings", principal: str, wanted: list["Grant"]) -> None:
+    commands: defaultdict[tuple[str, bool], list[str]] = defaultdict(list)
+    for grant in wanted:
+        commands[grant.operation, grant.prefixed] += [f"--{grant.kind}", grant.name]
+    for (operation, prefixed), resources in commands.items():
+        words = ["--add", "--allow-principal", principal, "--operation", operation, *resources]
+        _print_command("kafka-acls.sh", settings, words + ["--resource-pattern-type", "prefixed"] * prefixed)
 
 
 def _print_topics(settings: "KafkaSettings", partitions: int, replicas: int, as_json: bool) -> None:

@@ -79,7 +79,10 @@ def test_printing_connects_to_nothing():
     assert rights == [
         ["--allow-principal", "User:a b", "--operation", "Write", "--topic", "staging.events"],
         ["--allow-principal", "User:a b", "--operation", "Read", "--topic", "staging.control"],
+        ["--add-config", "producer_byte_rate=250000", "--entity-type", "users", "--entity-name", "a b"],
     ]
+    assert "kafka-configs.sh" not in run_cli("acls", "agent=a", "--quota", "0", "--url", url).stdout
+    assert "kafka-configs.sh" not in run_cli("acls", "worker=a", "operator=b", "--url", url).stdout
     assert "ROLE is one of agent" in complaint("acls", "agnet=x", "--url", url)
 
 

@@ -4,7 +4,7 @@ import time
 from contextlib import closing
 
 import pytest
-from kafka import KafkaConsumer, TopicPartition, errors
+from kafka import KafkaConsumer, KafkaProducer, TopicPartition, errors
 
 from killcord import Guard, Killed
 from killcord.log.control import MARKER_KEY, control_record
@@ -25,7 +25,7 @@ ROLES = ("agent", "worker", "operator", "enforcer", "subscriber", "replay")
 
 @pytest.fixture(scope="module")
 def broker(tmp_path_factory):
-    users = {user: f"password-of-{user}" for user in ("admin", *ROLES)}
+    users = {user: f"password-of-{user}" for user in ("admin", "flooder", *ROLES)}
     broker = local_kafka(tmp_path_factory.mktemp("secured"), users=users, tls=True)
     broker.start()
     yield broker
@@ -122,6 +122,24 @@ def test_a_worker_cannot_revive_and_an_operator_can(stage, worker, log_of):
             stage.operator.revive("support", kill=lifted.id, reason="a test", changed="nothing")
         until(lambda: not guard.kills)
         assert runs()
+
+
+def test_the_quota_makes_an_agent_wait_and_loses_nothing(broker, monkeypatch):
+    for name, value in broker.environment().items():
+        monkeypatch.setenv(name, value)
+    url = fresh_url(1, broker)
+    assert "at up to 10 kB/s" in run_cli("acls", "agent=flooder", "--quota", "10", "--apply", "--url", url).stdout
+
+    with closing(KafkaProducer(**KafkaSettings.parse(url, broker.environment("flooder")).client_options)) as producer:
+        topic, sent = KafkaSettings.parse(url).topic("events"), []
+
+        def is_throttled():
+            sent.append(producer.send(topic, b"x" * 10_000).get(30))
+            return any(group.get("throttle-time-max", 0) > 0 for group in producer.metrics().values())
+
+        until(is_throttled, "the broker to throttle the flooder", timeout=30)
+    with closing(KafkaLog(url)) as log:
+        assert log.offsets(Topic.EVENTS) == {0: len(sent)}
 
 
 def test_a_wrong_password_gets_one_line(log_of):
