@@ -1,6 +1,5 @@
 """Opening kafka-python's clients, and saying in one line why Kafka would not do something."""
 
-import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any, Final
@@ -9,17 +8,20 @@ from kafka import KafkaAdminClient, errors
 from kafka.net.compat import KafkaNetClient
 
 from killcord.log.protocol import LogUnavailable
+from killcord.streams.reaching import CONNECT_TIMEOUT, answering
 from killcord.streams.settings import KafkaSettings
 
 TIMEOUT: Final = 15
 """Seconds that Kafka gets to answer."""
+
+SILENCE: Final = 5
+"""Seconds after which a broker that owes a quick answer is taken for lost, and the others are asked who leads now."""
 
 _BAD_LOGIN: Final = (
     errors.SaslAuthenticationFailedError,
     errors.UnsupportedSaslMechanismError,
     errors.IllegalSaslStateError,
 )
-_CONNECT_TIMEOUT: Final = 3
 # The default of 30 s would spend a whole lease after the broker was back.
 _LONGEST_BACKOFF_MS: Final = 1000
 
@@ -36,7 +38,8 @@ class _Attempt:
         self.problem: Exception | None = None
 
     def __call__(self, **config: Any) -> Any:
-        self.network = KafkaNetClient(**config)
+        # The clients do not pass this setting on. Its default of 10 s is too long to wait for a lost broker.
+        self.network = KafkaNetClient(**config | {"socket_connection_setup_timeout_ms": CONNECT_TIMEOUT * 1000})
         manager = self.network._manager
         get_connection = manager.get_connection
 
@@ -59,10 +62,9 @@ class _Attempt:
 
 def open_client(kind: Any, settings: KafkaSettings, **options: Any) -> Any:
     """A connected producer, consumer or admin client."""
-    _knock(settings)
     attempt, client = _Attempt(), None
     waits = dict.fromkeys(("bootstrap_timeout_ms", "request_timeout_ms"), TIMEOUT * 1000)
-    options = settings.client_options | waits | options
+    options = answering(settings).client_options | waits | options
     try:
         client = kind(**options, kafka_client=attempt, reconnect_backoff_max_ms=_LONGEST_BACKOFF_MS)
     except (errors.KafkaError, OSError) as error:
@@ -116,19 +118,4 @@ def _not_let_in(settings: KafkaSettings, error: Exception) -> LogUnavailable:
     return LogUnavailable(
         f"{settings.url} accepts connections and does not answer as Kafka; check the port, and whether it needs"
         " KILLCORD_KAFKA_TLS or _USERNAME"
-    )
-
-
-def _knock(settings: KafkaSettings) -> None:
-    """Fail at once if no broker listens."""
-    for server in settings.servers:
-        host, _, port = server.rpartition(":")
-        try:
-            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT).close()
-        except (OSError, UnicodeError) as error:
-            why = getattr(error, "strerror", None) or error
-        else:
-            return
-    raise LogUnavailable(
-        f"cannot reach Kafka at {settings.url} ({why}); check KILLCORD_URL, or start one with `killcord kafka`"
     )

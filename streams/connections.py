@@ -6,11 +6,12 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, Final
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
-from aiokafka.errors import KafkaError
+from aiokafka.errors import KafkaConnectionError, KafkaError, KafkaTimeoutError
 
-from killcord.log.protocol import Entry
-from killcord.streams.clients import TIMEOUT
+from killcord.log.protocol import Entry, LogUnavailable
+from killcord.streams.clients import SILENCE, TIMEOUT
 from killcord.streams.log import entries_of
+from killcord.streams.reaching import answering
 from killcord.streams.settings import KafkaSettings
 from killcord.streams.topics import MAX_RECORD_BYTES
 
@@ -21,16 +22,23 @@ PATIENCE: Final = 2 * TIMEOUT
 _CLOSE_TIMEOUT: Final = 2
 
 
+async def reaching(settings: KafkaSettings) -> KafkaSettings:
+    try:
+        return await asyncio.to_thread(answering, settings)
+    except LogUnavailable as error:
+        raise KafkaConnectionError(str(error)) from None  # which a worker outlives
+
+
 @asynccontextmanager
 async def producing(settings: KafkaSettings, transactional_id: str | None = None) -> AsyncIterator[Any]:
     """Starting a producer with a transactional id fences off every earlier one that had it."""
     producer = AIOKafkaProducer(
-        **settings.client_options,
+        **(await reaching(settings)).client_options,
         enable_idempotence=True,
         transactional_id=transactional_id,
         max_batch_size=BATCH_BYTES,
         max_request_size=MAX_RECORD_BYTES,
-        request_timeout_ms=TIMEOUT * 1000,
+        request_timeout_ms=SILENCE * 1000,
     )
     try:
         await asyncio.wait_for(producer.start(), PATIENCE)
@@ -53,7 +61,7 @@ class Reader:
             enable_auto_commit=False,
             fetch_max_wait_ms=50,
             isolation_level=isolation,
-            request_timeout_ms=TIMEOUT * 1000,
+            request_timeout_ms=SILENCE * 1000,
         )
 
     async def start(self) -> None:
@@ -64,12 +72,10 @@ class Reader:
             await asyncio.wait_for(self._consumer.stop(), _CLOSE_TIMEOUT)
 
     async def first(self, name: str, partition: int) -> int:
-        place = TopicPartition(self._settings.topic(name), partition)
-        return int((await self._consumer.beginning_offsets([place]))[place])
+        return await self._offset(self._consumer.beginning_offsets, name, partition)
 
     async def end(self, name: str, partition: int) -> int:
-        place = TopicPartition(self._settings.topic(name), partition)
-        return int((await self._consumer.end_offsets([place]))[place])
+        return await self._offset(self._consumer.end_offsets, name, partition)
 
     async def read(self, name: str, partition: int, end: int | None = None) -> AsyncIterator[list[Entry]]:
         """Batches of all that lies before `end`, by default all that is there now."""
@@ -83,11 +89,21 @@ class Reader:
                     stalled.reschedule(asyncio.get_running_loop().time() + PATIENCE)
         consumer.unsubscribe()
 
+    async def _offset(self, ask: Any, name: str, partition: int) -> int:
+        place = TopicPartition(self._settings.topic(name), partition)
+        async with asyncio.timeout(PATIENCE):
+            while True:
+                try:
+                    return int((await ask([place]))[place])
+                except KafkaTimeoutError:
+                    # The broker may be lost, and the partition led by another.
+                    await self._consumer._client.force_metadata_update()
+
 
 @asynccontextmanager
 async def reading(settings: KafkaSettings, *, committed: bool = False) -> AsyncIterator[Reader]:
     """Only checkpoints are read as `committed`. Among events, an agent's open transaction would hide later ones."""
-    reader = Reader(settings, "read_committed" if committed else "read_uncommitted")
+    reader = Reader(await reaching(settings), "read_committed" if committed else "read_uncommitted")
     try:
         await reader.start()
         yield reader

@@ -12,10 +12,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, cast
 
 from aiokafka import AIOKafkaConsumer, TopicPartition, errors
+from aiokafka.protocol.group import JoinGroupRequest, SyncGroupRequest
 from faust.transport.drivers import aiokafka as stock
 from faust.types import TP, Message
 
 from killcord.log.protocol import Entry, Topic
+from killcord.streams.clients import SILENCE
 from killcord.streams.log import entries_of
 
 if TYPE_CHECKING:
@@ -90,7 +92,7 @@ class FetchingThread(stock.AIOKafkaConsumerThread):
     def _create_worker_consumer(self, transport: Any) -> Any:
         app = cast("MonitorApp", self.app)
         session_ms = int(app.conf.broker_session_timeout * 1000)
-        return AIOKafkaConsumer(
+        consumer = AIOKafkaConsumer(
             **app.kafka.client_options,
             group_id=app.kafka.group,
             partition_assignment_strategy=[app.assignor],
@@ -102,9 +104,28 @@ class FetchingThread(stock.AIOKafkaConsumerThread):
             heartbeat_interval_ms=min(500, session_ms // 4),
             max_poll_interval_ms=_STUCK_MS,
             rebalance_timeout_ms=_STUCK_MS,
-            request_timeout_ms=max(_STUCK_MS, session_ms) + 5000,
+            request_timeout_ms=SILENCE * 1000,
             metadata_max_age_ms=5000,
         )
+        _wait_longer_for_the_group(consumer._client, max(_STUCK_MS, session_ms) / 1000 + SILENCE)
+        return consumer
+
+
+def _wait_longer_for_the_group(client: Any, seconds: float) -> None:
+    """aiokafka has one timeout for all requests. Joining needs a long one, which would hide a lost broker as long."""
+    send = client.send
+
+    async def send_patiently(node: int, request: Any, **options: Any) -> Any:
+        if not (isinstance(request, JoinGroupRequest | SyncGroupRequest) and await client.ready(node, **options)):
+            return await send(node, request, **options)
+        connection = client._conns[node, options["group"]]
+        connection._request_timeout = seconds
+        try:
+            return await send(node, request, **options)
+        finally:
+            connection._request_timeout = SILENCE
+
+    client.send = send_patiently
 
 
 class BatchConsumer(stock.Consumer):

@@ -9,7 +9,7 @@ from typing import Any, Final
 from kafka import KafkaConsumer, KafkaProducer, TopicPartition, errors
 
 from killcord.log.protocol import FOLLOW_WAIT, Entry, LogUnavailable, Record, Topic
-from killcord.streams.clients import TIMEOUT, administering, explaining, no_topics, open_client
+from killcord.streams.clients import SILENCE, TIMEOUT, administering, explaining, no_topics, open_client
 from killcord.streams.settings import KafkaSettings
 from killcord.streams.topics import MAX_RECORD_BYTES, partition_counts
 
@@ -21,9 +21,14 @@ _PRODUCER: Final = _CLIENT | {
     "delivery_timeout_ms": TIMEOUT * 1000,
     "max_block_ms": TIMEOUT * 1000,
     "max_request_size": MAX_RECORD_BYTES,
-    "request_timeout_ms": TIMEOUT * 1000 // 2,
+    "request_timeout_ms": SILENCE * 1000,
 }
-_CONSUMER: Final = _CLIENT | {"auto_offset_reset": "earliest", "enable_auto_commit": False, "max_poll_records": 1000}
+_CONSUMER: Final = _CLIENT | {
+    "auto_offset_reset": "earliest",
+    "enable_auto_commit": False,
+    "max_poll_records": 1000,
+    "request_timeout_ms": SILENCE * 1000,
+}
 
 
 class KafkaLog:
@@ -66,9 +71,10 @@ class KafkaLog:
         with self._surveying, explaining(self.settings, f"describe {self.settings.topic(topic)}"):
             self._surveyor = self._surveyor or open_client(KafkaConsumer, self.settings, **_CONSUMER)
             # The ends come first, so that a record that arrives between the two questions is not passed over.
-            offsets = self._surveyor.end_offsets(places)
+            offsets = self._surveyor.end_offsets(places, TIMEOUT * 1000)
             if since is not None:
-                found = self._surveyor.offsets_for_times(dict.fromkeys(places, max(0, int(since * 1000))))
+                times = dict.fromkeys(places, max(0, int(since * 1000)))
+                found = self._surveyor.offsets_for_times(times, TIMEOUT * 1000)
                 offsets |= {place: first.offset for place, first in found.items() if first}
         return {place.partition: offsets[place] for place in places}
 

@@ -16,6 +16,7 @@ from killcord.monitor import MonitorSetup
 from killcord.streams.app import MonitorApp
 from killcord.streams.clients import administering, no_topics
 from killcord.streams.owners import Owners
+from killcord.streams.reaching import answering
 from killcord.streams.settings import KafkaSettings
 from killcord.streams.topics import check_topics, create_topics, partition_counts
 
@@ -43,7 +44,7 @@ def prepare_topics(settings: KafkaSettings) -> int:
 @asynccontextmanager
 async def working(settings: KafkaSettings, owners: Owners, *, session_timeout: float = 10) -> AsyncIterator[None]:
     """Be a member of the group. Leaving takes a last checkpoint, and tells the group, so that nobody waits."""
-    app = MonitorApp(settings, owners, session_timeout=session_timeout)
+    app = MonitorApp(await asyncio.to_thread(answering, settings), owners, session_timeout=session_timeout)
     try:
         await app.start()
         yield

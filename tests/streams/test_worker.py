@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import socket
 import threading
 import time
 from contextlib import closing, contextmanager
@@ -12,7 +13,10 @@ from kafka import KafkaProducer
 from killcord.log.protocol import Topic
 from killcord.streams.clients import administering
 from killcord.streams.log import KafkaLog
+from killcord.streams.reaching import answering
+from killcord.streams.settings import KafkaSettings
 from killcord.streams.topics import NAMES
+from support.kafka import Worker
 from support.waiting import until
 
 
@@ -83,6 +87,18 @@ def test_replacing_workers_one_by_one_lapses_no_lease_and_repeats_nothing(stage,
         assert max(gaps) < stage.setup.policy.lease
     stage.assert_nothing_lost_or_invented()
     assert len(list(stage.log.read(Topic.ALERTS))) == 10
+
+
+def test_clients_pass_over_brokers_that_are_listed_and_silent(stage):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        # Listed so often that a client which chose at random would hardly ever get past it.
+        url = stage.url.replace("//", "//" + f"127.0.0.1:{silent.getsockname()[1]}," * 9)
+        assert answering(KafkaSettings.parse(url)).servers == stage.settings.servers
+        with closing(KafkaLog(url)) as log, Worker(url, stage.home.path, stage.policy) as worker:
+            log.append([stage.call("billing") for _ in range(6)])
+            worker.ready()
+            assert until(stage.killed) == {"billing": 6}
+            assert "Trouble" not in worker.output
 
 
 @pytest.mark.parametrize("stage", [1], indirect=True)
