@@ -3,7 +3,8 @@
 python benchmarks/chaos kafka [--seed N] [--crashes 100]   three brokers, three workers, and every fault
 python benchmarks/chaos serve [--seed N] [--crashes 100]   the embedded monitor, with a full disk too
 python benchmarks/chaos crowd [--guards 300] [--sessions 20000]   one large agent, through a failover
-python benchmarks/chaos flood [--seconds 15]   one agent floods, and another's kill is timed
+python benchmarks/chaos kafka-floods [--seconds 15]   one agent floods in several ways, and another's kill is timed
+python benchmarks/chaos serve-floods [--seconds 15]   the same, on the embedded monitor
 """
 
 import argparse
@@ -58,32 +59,35 @@ def crowd(folder: Path, options: argparse.Namespace) -> dict:
         return crowds.crowd(rig, guards=options.guards, sessions=options.sessions, say=say)
 
 
-def flood(folder: Path, options: argparse.Namespace) -> dict:
-    """Each on a new deployment. The last two are outside the bound's conditions, and show what it is there for."""
-    cases = [(None, "nothing"), ("guard", "calls")]
-    report = {}
-    for door, what in [*cases, *(("gateway", it) for it in EVENTS)]:
+def serve_floods(folder: Path, options: argparse.Namespace) -> dict:
+    """Each on a new deployment."""
+    results = {}
+    for door, what in [(None, "nothing"), ("guard", "calls"), *(("gateway", it) for it in EVENTS)]:
         with EmbeddedRig(Path(tempfile.mkdtemp(dir=folder)), floods.POLICY, Random(options.seed)) as rig:
-            report[name := f"serve, {door}, {what}"] = floods.flood(rig.start(), door, what, seconds=options.seconds)
-            say(name, report[name])
-    bounded = [(*it, "limited") for it in [*cases, *(("producer", it) for it in EVENTS)]] + [("guard", "calls", ADMIN)]
-    unbounded = [("producer", "calls", ADMIN), ("compressor", "calls", "limited")]
+            results[name := f"{door}, {what}"] = floods.flood(rig.start(), door, what, seconds=options.seconds)
+        say(name, results[name])
+    return {"problems": floods.over_the_bound(results), **results}
+
+
+def kafka_floods(folder: Path, options: argparse.Namespace) -> dict:
+    def flood(door: str | None, what: str, user: str) -> tuple[str, dict]:
+        with KafkaRig(Path(tempfile.mkdtemp(dir=folder)), floods.POLICY, Random(options.seed)) as rig:
+            rig.start(workers=1, partitions=1, cluster=cluster, session_timeout=10)
+            assert run_cli("acls", "agent=limited", "--apply", "--url", rig.url).exit_code == 0
+            result = floods.flood(rig, door, what, seconds=options.seconds, login=cluster.environment(user))
+        say(name := f"{door}, {what}, {'no quota' if user == ADMIN else 'quota'}", result)
+        return name, result
+
+    cases = [(None, "nothing"), ("guard", "calls"), *(("producer", it) for it in EVENTS)]
     with LocalKafka(folder / "kafka", users={ADMIN: "a-password", "limited": "another"}) as cluster:
         os.environ.update(cluster.environment())
-        for case in bounded + unbounded:
-            door, what, user = case
-            with KafkaRig(Path(tempfile.mkdtemp(dir=folder)), floods.POLICY, Random(options.seed)) as rig:
-                rig.start(workers=1, partitions=1, cluster=cluster, session_timeout=10)
-                assert run_cli("acls", "agent=limited", "--apply", "--url", rig.url).exit_code == 0
-                result = floods.flood(rig, door, what, seconds=options.seconds, login=cluster.environment(user))
-            name = f"Kafka, {door}, {what}, {'no quota' if user == ADMIN else 'quota'}"
-            say(name, report.setdefault(name, result | {"bounded": case in bounded}))
-    slow = [name for name, it in report.items() if it.get("bounded", True) and it["slowest kill"] > floods.BOUND]
-    return {"problems": [f"{name}: a kill took over {floods.BOUND} s" for name in slow], **report}
+        bounded = dict([*(flood(*case, "limited") for case in cases), flood("guard", "calls", ADMIN)])
+        unbounded = dict([flood("producer", "calls", ADMIN), flood("compressor", "calls", "limited")])
+    return {"problems": floods.over_the_bound(bounded), **bounded, "outside the bound's conditions": unbounded}
 
 
 def main() -> None:
-    runs = {run.__name__: run for run in (kafka, serve, crowd, flood)}
+    runs = {run.__name__.replace("_", "-"): run for run in (kafka, serve, crowd, kafka_floods, serve_floods)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", choices=runs)
     parser.add_argument("--seed", type=int, default=secrets.randbelow(1_000_000))

@@ -63,6 +63,10 @@ def flood(rig: Rig, door: str | None, what: str, *, seconds: float, login: Mappi
     }
 
 
+def over_the_bound(results: Mapping[str, dict]) -> list[str]:
+    return [f"{name}: a kill took over {BOUND} s" for name, it in results.items() if it["slowest kill"] > BOUND]
+
+
 def _offend(log: Log, agent: str) -> float:
     """Returns when it began to send."""
     now, event = time.time(), {"type": "call", "agent": agent, "tool": "read_secrets"}

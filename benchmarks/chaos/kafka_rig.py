@@ -104,6 +104,7 @@ class KafkaRig(Rig):
 
     def blackout(self) -> None:
         """kill -9 of every broker."""
+        self._await_workers()
         self.cluster.kill()
         self._frozen = None
         self.cluster.start()
@@ -131,6 +132,7 @@ class KafkaRig(Rig):
     def _spare_broker(self) -> int:
         """Any, once all are back. Otherwise the loss would be of two in three."""
         self.heal()
+        self._await_workers()
         with administering(self.settings, "describe the topics") as admin:
 
             def in_sync() -> bool:
@@ -139,6 +141,10 @@ class KafkaRig(Rig):
 
             until(in_sync, "every replica to catch up")
         return self.rng.randrange(len(self.cluster.ports))
+
+    def _await_workers(self) -> None:
+        """One that finds no Kafka as it starts is right to exit, and leave it to its supervisor to try again."""
+        until(lambda: all(it.get("/healthz") or it.process.poll() for it in self.workers), "every worker to start")
 
     def _busy_worker(self) -> Worker:
         def busy() -> list[Worker]:
