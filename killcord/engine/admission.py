@@ -5,7 +5,7 @@ from killcord.engine.responses import respond, strike
 from killcord.engine.rulebook import Hits, Plan
 from killcord.engine.turn import Refusal, Turn
 from killcord.records.control import Hold, Kill, Verdict
-from killcord.records.events import Call
+from killcord.records.events import UNCHECKED, Call
 from killcord.rule import Attempt, Hit
 
 
@@ -53,9 +53,12 @@ def _guards_word(turn: Turn, call: Call, hits: Hits, *, blocked: bool) -> Hits:
 
     It halts nobody unless the guard saw arguments that the monitor cannot.
     """
-    rule = turn.rulebook.rules.get(call.refused or "")
+    word = call.refused or ""
+    rule = turn.rulebook.rules.get(word.removesuffix(UNCHECKED))
     if rule is None or blocked or any(hitter is rule for hitter, _ in hits):
         return ()
+    if word.endswith(UNCHECKED):
+        return [(rule, Hit(f"the arguments of {call.tool} are too large to be checked", at_most="refuse"))]
     if call.hidden or call.clipped:
         return [(rule, Hit(f"the guard refused {call.tool} for arguments that were hidden or clipped"))]
     return [(rule, Hit(f"the guard refused {call.tool} on its own count", at_most="refuse"))]

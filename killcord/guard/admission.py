@@ -48,7 +48,7 @@ def admit(keeper: Keeper, request: Request) -> Generator[Wait, None, Judged]:
     objection = judged.objection
     if objection and objection.response != "hold":
         keeper.judge.take_back(judged)
-        sent.refused = "breaker" if objection.by_breaker else objection.rule
+        objection.mark(sent)
         if objection.response in HALTING:
             # Only the monitor kills. Its answer comes behind the kill, so that the caller gets `Killed` at once.
             keeper.must_ask = True
@@ -65,6 +65,8 @@ def admit(keeper: Keeper, request: Request) -> Generator[Wait, None, Judged]:
         keeper.in_flight[call.id] = judged
         keeper.reporter.send(sent, request.args.size, now)
         return judged
+    if objection:
+        objection.mark(sent)
     return (yield from _admit_on_verdict(keeper, judged, sent, request))
 
 
@@ -73,7 +75,7 @@ def _get_in_touch(keeper: Keeper, call: Call) -> Generator[Wait, None, None]:
     line = keeper.line_of(call.session, call.parent)
     if not keeper.started:
         yield Wait(lambda: keeper.started, START_WAIT)
-        keeper.started = True
+        keeper.start_alone()
     keeper.check(line)
     if keeper.fails_open:
         return
@@ -93,6 +95,8 @@ def _needs_verdict(keeper: Keeper, call: Call, line: tuple[str, ...]) -> bool:
     doubtful, policy = keeper.standing.doubtful, keeper.policy
     if keeper.must_ask or (doubtful is not None and any(name in doubtful for name in line)):
         return policy.mode == "enforce" or keeper.in_touch(keeper.clock())
+    if len(line) > 1 and keeper.may_descend_from_stop(line[-1]):
+        return True
     return bool(policy.confirm and policy.mode == "enforce" and policy.needs_verdict(call.tool))
 
 

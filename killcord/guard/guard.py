@@ -180,7 +180,10 @@ class Guard:
         if session is None:
             session, inherited = self._session.get()
             parent = inherited if parent is None else parent
-        return session and name_of(session), parent and name_of(parent)
+        return (
+            session if session is None or session == "" else name_of(session),
+            parent if parent is None or parent == "" else name_of(parent),
+        )
 
     def _say(self, event: Message | Notice) -> None:
         keeper = self._runtime.started()

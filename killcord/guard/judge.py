@@ -12,7 +12,7 @@ from killcord.engine.state import AgentState, SessionState
 from killcord.guard.gates import Gate, Gates
 from killcord.policy import Policy
 from killcord.records.control import BreakerChange, Kill
-from killcord.records.events import Call, Message, Outcome
+from killcord.records.events import UNCHECKED, Call, Message, Outcome, Review
 from killcord.records.findings import SEVERITY, Response
 from killcord.rule import Attempt, Hit, Rule
 
@@ -22,7 +22,15 @@ class Objection(NamedTuple):
     response: Response
     reason: str
     retry_after: float | None = None
-    by_breaker: bool = False
+    reported_as: str | None = None
+    """What the monitor is told, if not that the rule fired."""
+
+    def mark(self, sent: Call) -> None:
+        """Tell the monitor, which may not see what the rule saw, and would then allow the call."""
+        if self.response == "hold":
+            sent.review = sent.review or Review(reason=f"the rule {self.rule} holds it for what only its guard saw")
+        else:
+            sent.refused = self.reported_as or self.rule
 
 
 @dataclass(slots=True)
@@ -74,8 +82,8 @@ class Judge:
             objection = self._object(hits, session, now, call)
             if objection and (judged.objection is None or SEVERITY[objection.response] > SEVERITY["open"]):
                 judged.objection = objection
-        if not whole and judged.objection is None and (unchecked := judged.plan.when_blocked().calls):
-            judged.objection = Objection(unchecked[0][0].name, "refuse", "its arguments are too large to be checked")
+        if not whole and judged.objection is None:
+            judged.objection = _unchecked(judged.plan)
         return judged
 
     def take_back(self, judged: Judged) -> None:
@@ -119,7 +127,7 @@ class Judge:
             elif not self._all_rules.blocks(breaker.rule, breaker.paths, judged.call if gate.provisional else as_sent):
                 continue
             elif breaker.state == "open" and now < breaker.until:
-                judged.objection = Objection(breaker.rule, "open", breaker.reason, breaker.until - now, by_breaker=True)
+                judged.objection = Objection(breaker.rule, "open", breaker.reason, breaker.until - now, "breaker")
                 judged.plan = judged.plan.when_blocked()
                 return
             else:
@@ -165,3 +173,12 @@ class Judge:
             reason=hit.message,
         )
         self.gates.expect(breaker)
+
+
+def _unchecked(plan: Plan) -> Objection | None:
+    """A call is refused if a rule that could forbid it cannot see all of it. That is no breach of the rule."""
+    for rule, _, _ in plan.when_blocked().calls:
+        if rule.then != "alert":
+            reason = "its arguments are too large to be checked"
+            return Objection(rule.name, "refuse", reason, reported_as=rule.name + UNCHECKED)
+    return None

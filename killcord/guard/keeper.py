@@ -18,6 +18,7 @@ from killcord.records.events import Message, Notice, Outcome
 from killcord.records.signing import Envelope
 
 _MAX_APPROVALS: Final = 1000
+_MAX_CLEARED: Final = 10_000
 HALTING: Final = ("stop", "quarantine", "kill")
 
 
@@ -32,6 +33,8 @@ class Keeper:
         self.fails_open = self._told_to_fail_open = fail_open
         self.born, self.started = clock(), False
         """It has been welcomed, or has found out what it can without a monitor."""
+        self.remembered: Callable[[], list[Envelope]] = list
+        """What an earlier guard of this agent left on disk."""
         self.must_ask = False
         """One of its rules called for a halt, so no call runs until the monitor has answered one."""
         self.verdicts: dict[str, Verdict | None] = {}
@@ -41,6 +44,8 @@ class Keeper:
         """Until when calls wait for the present silence to end."""
         self._policy_envelope: Envelope | None = None
         self._obeyed: dict[str, Kill] = {}
+        self._cleared: set[str] = set()
+        """Sessions under which the monitor has allowed a call since the latest stop."""
 
     def time(self, now: float) -> float:
         return round((now + self.standing.lease.offset) * 1e6) / 1e6  # as exact as the wire
@@ -55,6 +60,12 @@ class Keeper:
         names = [session or ""] if parent is None else [session or "", parent]
         known = (self.judge.agent.sessions.get(name) for name in names)
         return (*names, *(ancestor for it in known if it for ancestor in it.ancestors))
+
+    def may_descend_from_stop(self, eldest: str) -> bool:
+        """Whether to ask the monitor, since only it knows the ancestors that a session has in other processes."""
+        standing = self.standing
+        has_stops = standing.doubtful is not None or standing.control.halts.stop_count(self.agent) > 0
+        return has_stops and eldest not in self._cleared and self.in_touch(self.clock())
 
     def check(self, sessions: tuple[str, ...]) -> None:
         if self.standing.control.halts.active and (kill := self.standing.halt_of(sessions)):
@@ -73,6 +84,12 @@ class Keeper:
         self.standing.recall(envelopes)
         self._follow_policy()
         self._obeyed |= {kill.id: kill for kill in self.standing.kills}
+
+    def start_alone(self) -> None:
+        """Stop waiting for a log that neither answers nor fails. A kill from before the restart still holds."""
+        if not self.started:
+            self.recall(self.remembered())
+            self.started = True
 
     def fork(self, reporter: Reporter) -> None:
         """Carry on in a child process. It heard nothing between the fork and its first call, so it starts again."""
@@ -121,6 +138,7 @@ class Keeper:
         control = self.standing.control
         if control.policy is None or control.policy_envelope == self._policy_envelope:
             return
+        was_optional = self.knows_policy and self.policy.identity != "required"
         self._policy_envelope, self.knows_policy = control.policy_envelope, False
         # A policy from a newer killcord cannot be applied here, and then no call is admitted.
         with contextlib.suppress(ValidationError):
@@ -129,11 +147,14 @@ class Keeper:
             self.fails_open = self._told_to_fail_open or policy.on_silence == "allow" or policy.mode == "shadow"
             self.judge.use(policy)
             self.reporter.use(policy.privacy)
+            if was_optional and policy.identity == "required":
+                self.standing.need_welcome()
 
     def _learn(self, record: ControlRecord) -> None:
         if isinstance(record, Kill) and record.id in self.standing.control.halts.active:
             if record in self.standing.kills or not record.glob:
                 self._obeyed[record.id] = record
+                self._cleared.clear()
         elif isinstance(record, Revive) and (kill := self._obeyed.pop(record.kill, None)):
             self.judge.revived(kill)
             if kill.rule is not None and kill.session is None:
@@ -157,6 +178,10 @@ class Keeper:
         # The order on the topic decides: a kill after the verdict finds the call in flight, and one before stops it.
         if not self.standing.halt_of((judged.session.name, *judged.session.ancestors)):
             self.verdicts[verdict.id] = verdict
+        if verdict.allowed and judged.session.ancestors:
+            if len(self._cleared) >= _MAX_CLEARED:
+                self._cleared.clear()
+            self._cleared.add(judged.session.ancestors[-1])
 
     def _welcomed(self, welcome: Welcome) -> None:
         # Later counts would lack the calls made since the hello, unless a revive that was missed makes those moot.
@@ -165,6 +190,7 @@ class Keeper:
                 self.judge.take_counts(welcome.counts)
         self.reporter.epoch = welcome.epoch
         self.judge.breakers_are(welcome.breakers)
+        self._cleared.clear()
         self.started = True
 
     def _acknowledge(self) -> None:

@@ -55,6 +55,7 @@ class Runtime:
         self.lock = Lock()
         self.is_forked = False
         self._log, self._credential, self._memory = log, credential, Memory(folder, trust.deployment, agent)
+        self.keeper.remembered = self._memory.load
         self._watchers: list[Callable[[list[Kill]], object]] = []
         self._told: list[Kill] = []
         self._channel: Channel | None = None
@@ -75,7 +76,9 @@ class Runtime:
         return self
 
     def started(self) -> Keeper:
-        self.ready().lock.wait(Wait(lambda: self.keeper.started, START_WAIT))
+        if not self.ready().lock.wait(Wait(lambda: self.keeper.started, START_WAIT)):
+            with self.lock:
+                self.keeper.start_alone()
         return self.keeper
 
     def watch(self, callback: Callable[[list[Kill]], object]) -> None:

@@ -49,6 +49,8 @@ class Standing:
         self._hellos: dict[str, _Asked] = {}
         self._last_hello = -math.inf
         self._unsure = True
+        self._unchained: dict[str, float] = {}
+        """When each kill came that the monitor has yet to bear out. It may be a copy of one that was lifted."""
 
     @property
     def kills(self) -> list[Kill]:
@@ -64,7 +66,8 @@ class Standing:
             (self._unsure and since >= min(_HELLO_INTERVAL, lease / 3)) or (self.doubtful and since >= _DOUBT_INTERVAL)
         ):
             return None
-        kills = [kill.id for kill in islice(chain(self.kills, self.control.halts.stops(self.agent)), _MAX_NAMED)]
+        obeyed = (kill.id for kill in chain(self.kills, self.control.halts.stops(self.agent)))
+        kills = list(dict.fromkeys(islice(chain(self._unchained, obeyed), _MAX_NAMED)))
         policy, nonce = self.control.policy, new_id()
         self._hellos[nonce], self._last_hello = _Asked(now, frozenset(kills)), now
         if len(self._hellos) > _MAX_HELLOS:
@@ -74,6 +77,11 @@ class Standing:
     def start_afresh(self) -> None:
         """The stream was broken off, so whatever was asked on it may never be answered."""
         self._unsure, self._last_hello = True, -math.inf
+
+    def need_welcome(self) -> None:
+        """The monitor may now be turning this guard's events away, so heartbeats alone renew no lease."""
+        self._head = None
+        self.start_afresh()
 
     def forget_monitor(self) -> None:
         self._hellos, self._head, self.welcomed, self.lease.heard = {}, None, False, -math.inf
@@ -90,7 +98,14 @@ class Standing:
             if isinstance(record, Heartbeat):
                 self._beat(record, now, lease)
                 return []
-            return self._decision(record, envelope)
+            head, known = self._head, len(self.control.kills)
+            believed = self._decision(record, envelope)
+            for kill in believed:
+                if isinstance(kill, Kill) and self._head != head:
+                    self._unchained.pop(kill.id, None)
+                elif isinstance(kill, Kill) and len(self.control.kills) > known:
+                    self._unchained[kill.id] = now
+            return believed
         except Untrusted:
             return []
 
@@ -126,7 +141,9 @@ class Standing:
     def _beat(self, beat: Heartbeat, now: float, lease: float) -> None:
         # Another head means that a link was missed, and a missed link may be a kill.
         renewed = beat.head == self._head and self.lease.beat(beat.ts, now)
-        if not renewed or now - self.lease.heard > lease / 2:
+        # An operator's kill is in the chain by the time that a heartbeat vouches for its arrival.
+        unexplained = any(came < self.lease.heard for came in self._unchained.values())
+        if not renewed or unexplained or now - self.lease.heard > lease / 2:
             self._unsure = True
 
     def _welcome(self, envelope: Envelope, now: float) -> Iterator[ControlRecord]:
@@ -148,6 +165,7 @@ class Standing:
         self.lease.welcomed(claimed.ts, asked.at, now)
         # A kill learnt since the hello, and not in this answer, may have been lifted long ago.
         accounted = asked.kills | {record.id for record in listed}
+        self._unchained = {kill: came for kill, came in self._unchained.items() if kill not in accounted}
         self._unsure = any(kill.id not in accounted for kill in self.kills)
         yield from listed
         yield claimed

@@ -9,11 +9,14 @@ from killcord.engine.state import GuardSeen, ScopeState
 from killcord.monitor.chain import Chain
 from killcord.records.control import BreakerChange, Welcome
 from killcord.records.events import Ack, Hello
+from killcord.records.payloads import shorten
 from killcord.records.status import LISTED_CONFIRMATIONS, AgentStatus, GuardStatus
 from killcord.records.times import EARLIEST
 
 _MAX_GUARDS: Final = 1000
 _GUARD_MEMORY: Final = 3600
+_LONGEST_KILL_ID: Final = 40
+_LONGEST_TOOL: Final = 64  # so that a status with every guard in it fits in one record
 _MAX_LISTED: Final = 50
 _MAX_FILTER_BYTES: Final = 64 * 1024
 _MAX_COUNTS_BYTES: Final = 64 * 1024
@@ -26,7 +29,8 @@ def note_guard(agent: AgentState, event: Hello | Ack, received: float) -> None:
     if isinstance(event, Ack) and event.closing:
         return
     if isinstance(event, Ack):
-        known = GuardSeen(received, event.kills or [], (event.in_flight or [])[:10])
+        kills = [shorten(kill, _LONGEST_KILL_ID) for kill in (event.kills or [])[-LISTED_CONFIRMATIONS:]]
+        known = GuardSeen(received, kills, [shorten(tool, _LONGEST_TOOL) for tool in (event.in_flight or [])[:10]])
     agent.guards[event.guard] = (
         GuardSeen(received, known.kills, known.in_flight) if known else GuardSeen(received, [], [])
     )

@@ -12,6 +12,8 @@ from pydantic import Field, StringConstraints
 from killcord.records.times import Timestamp
 
 MAX_NAME: Final = 256
+UNCHECKED: Final = " (unchecked)"
+"""Follows the rule's name in `Call.refused` when the arguments were too large for it to look at."""
 
 AgentName = Annotated[str, StringConstraints(min_length=1, max_length=MAX_NAME, pattern=r"^[^\x00-\x1f\x7f]+$")]
 Name = Annotated[str, StringConstraints(min_length=1, max_length=MAX_NAME)]

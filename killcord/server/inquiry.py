@@ -15,7 +15,7 @@ from killcord.guard.keeper import HALTING
 from killcord.log.protocol import LogUnavailable
 from killcord.policy import Policy
 from killcord.records.control import Kill, Verdict
-from killcord.records.events import Call, Outcome, Review
+from killcord.records.events import Call, Outcome
 from killcord.server.access import Caller
 from killcord.server.bodies import Answer
 from killcord.server.gateway import Gateway
@@ -73,10 +73,7 @@ class Inquiry:
         sent = redacted(self._call, policy, self._gateway.access.veil_key(self._call.agent))
         sent.ts = time.time()
         if (sent.hidden or sent.clipped) and (objection := self._objection(policy)):
-            if objection.response == "hold":
-                sent.review = sent.review or Review(reason=f"the rule {objection.rule} holds it for hidden arguments")
-            else:
-                sent.refused = objection.rule
+            objection.mark(sent)
         return sent
 
     def _objection(self, policy: Policy) -> Objection | None:

@@ -75,6 +75,8 @@ def _permitted(written: _Written, caller: Caller, gateway: Gateway) -> Record:
     if record.topic is Topic.CURSORS:
         caller.must_read(Topic.ALERTS)
         return record
+    if caller.role == "agent":
+        raise Untrusted("an agent's credential passes on no order, not even a copy of an old one")
     envelope, keyring = parse_envelope(record.value), gateway.access.keyring
     order = keyring.open(envelope)
     places = ((Topic.EVENTS, MARKER_KEY), (Topic.CONTROL, control_record(0, order, envelope).key))

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from killcord import Killed, Refused
+from killcord.log.protocol import Topic
 from killcord.operator import Overview
 from killcord.records.control import Approval, Enforcement
 from killcord.testing import Sandbox
@@ -97,3 +98,40 @@ def test_a_quarantine_is_a_kill_until_its_redirect_is_confirmed():
         sandbox.settle()
         guard.call("fetch").begin().end()
         assert guard.kills == [kill]
+
+
+def test_a_hold_on_a_value_that_the_monitor_cannot_see_still_waits_for_a_person():
+    policy = "privacy: {args: [iban]}\nrules: {abroad: {kind: deny, args: {iban: XX*}, then: hold}}"
+    with Sandbox(policy) as sandbox, ThreadPoolExecutor() as threads:
+        guard = sandbox.guard("a")
+        with pytest.raises(Refused, match="abroad"):
+            guard.call("pay", {"iban": "XX12"}, hold_wait=0).begin()
+        waiting = threads.submit(guard.call("pay", {"iban": "XX12"}).begin)
+        hold = held(sandbox)
+        answer(sandbox, hold)
+        assert waiting.result().approval_expires == hold.expires
+
+
+def test_a_hold_on_a_value_that_was_clipped_out_refuses_the_call():
+    with Sandbox("rules: {drop: {kind: deny, args: {sql: '*DROP*'}, then: hold}}") as sandbox:
+        with pytest.raises(Refused, match="too large"):
+            sandbox.guard("a").call("query", {"sql": "x" * 500_000 + "DROP" + "x" * 500_000}).begin()
+
+
+@pytest.mark.parametrize("is_running", [True, False])
+def test_a_stop_reaches_a_grandchild_in_another_process(is_running):
+    with Sandbox("rules: {}") as sandbox:
+        sandbox.guard("a").call("t", session="child", parent="root").begin().end()
+        sandbox.settle()
+        if is_running:
+            other = sandbox.guard("a")
+            other.call("t", session="grandchild", parent="child").begin().end()
+        sandbox.kill("a", session="root")
+        if not is_running:
+            other = sandbox.guard("a")
+        with pytest.raises(Killed):
+            other.call("t", session="grandchild", parent="child").begin()
+        for _ in range(3):
+            other.call("t", session="stranger", parent="elsewhere").begin().end()
+        sandbox.settle()
+        assert sum(entry.key == b"verdict/a" for entry in sandbox.log.read(Topic.CONTROL)) == 2

@@ -126,11 +126,13 @@ def test_nothing_but_a_signed_order_under_its_own_key_reaches_the_control_topic(
     live = embedded()
     kill = live.operator.order(Kill, agent="a")
 
-    def write(key, value, topic="control"):
-        return request(live, "/v1/records", [{"topic": topic, "partition": 0, "key": key, "value": value}])[0]
+    def write(key, value, topic="control", **headers):
+        record = {"topic": topic, "partition": 0, "key": key, "value": value}
+        return request(live, "/v1/records", [record], **headers)[0]
 
     signed, forged = (it.sign(kill).model_dump_json() for it in (live.operator.signer, Signer.generate("x")))
     refused = [write(f"kill/{kill.id}", "junk"), write(f"kill/{kill.id}", forged), write("kill/k-other", signed)]
+    assert write(f"kill/{kill.id}", signed, Authorization=bearer(live, "b")) == 403
     assert [*refused, write("1", signed, "audit"), write(f"kill/{kill.id}", signed)] == [403, 403, 403, 403, 200]
 
 
