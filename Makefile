@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
+# Modules are compiled as they are first used, and the tests start hundreds of processes that need the result.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint constraints
 
