@@ -52,7 +52,7 @@ class KafkaLog:
         if stray := [record.partition for record in records if not 0 <= record.partition < count]:
             raise LogUnavailable(f"{self.settings.url} has no partition {stray[0]}; it has {count}")
         with self._producing:
-            producer = self._producer = self._producer or open_client(KafkaProducer, self.settings, **_PRODUCER)
+            producer = self._producer = self._producer or _open_producer(self.settings)
         with explaining(self.settings, f"write to {', '.join(topics.values())}"):
             try:
                 sent = [
@@ -151,6 +151,13 @@ def entries_of(partition: int, records: Iterable[Any]) -> list[Entry]:
         )
         for record in records
     ]
+
+
+def _open_producer(settings: KafkaSettings) -> Any:
+    producer = open_client(KafkaProducer, settings, **_PRODUCER)
+    # It would close itself at exit, before a guard had sent its last events.
+    producer._unregister_cleanup()
+    return producer
 
 
 def _poll(consumer: Any) -> list[Entry]:

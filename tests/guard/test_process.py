@@ -21,9 +21,10 @@ def calls_seen(live):
 def test_forked_children_and_an_exit_lose_no_event_and_repeat_none(deploy):
     live = deploy("rules: {}")
     program = """
-        import multiprocessing, os
+        import atexit, multiprocessing, os
         from killcord import Guard
 
+        atexit.register(lambda: work(299))  # after the exit handlers of all that is loaded later
         guard = Guard("forker")
 
         @guard.tool
@@ -37,7 +38,7 @@ def test_forked_children_and_an_exit_lose_no_event_and_repeat_none(deploy):
             work(9)
             os._exit(0)
         os.wait()
-        for n in range(10, 300):
+        for n in range(10, 299):
             work(n)
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True, timeout=200)
