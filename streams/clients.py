@@ -1,7 +1,8 @@
 """Opening kafka-python's clients, and saying in one line why Kafka would not do something."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any, Final
 
 from kafka import KafkaAdminClient, errors
@@ -41,7 +42,7 @@ class _Attempt:
         # The clients do not pass this setting on. Its default of 10 s is too long to wait for a lost broker.
         self.network = KafkaNetClient(**config | {"socket_connection_setup_timeout_ms": CONNECT_TIMEOUT * 1000})
         manager = self.network._manager
-        get_connection = manager.get_connection
+        get_connection, build_transport = manager.get_connection, manager._build_transport
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             if isinstance(self.problem, _BAD_LOGIN):
@@ -50,14 +51,25 @@ class _Attempt:
             connection.init_future.add_errback(lambda error: setattr(self, "problem", error))
             return connection
 
-        manager.get_connection = watched
+        async def attentive(*args: Any, **kwargs: Any) -> Any:
+            transport = await build_transport(*args, **kwargs)
+            transport._sock_recv = partial(_last_words_first, transport._sock_recv)
+            return transport
+
+        manager.get_connection, manager._build_transport = watched, attentive
         return self.network
 
     def end(self, *, failed: bool) -> None:
         if self.network:
-            del self.network._manager.get_connection
+            del self.network._manager.get_connection, self.network._manager._build_transport
             if failed:
                 self.network.close()
+
+
+def _last_words_first(receive: Callable[[], tuple[bytes, Exception | None]]) -> tuple[bytes, Exception | None]:
+    """A broker says why it refuses a login, and hangs up. Reading both at once, kafka-python would drop the reason."""
+    data, error = receive()
+    return data, None if data else error
 
 
 def open_client(kind: Any, settings: KafkaSettings, **options: Any) -> Any:
