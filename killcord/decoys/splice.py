@@ -35,9 +35,8 @@ def splice(text: str, place: Sequence[str], entries: dict[str, Any]) -> str:
             return text[:inside] + json.dumps(entries)[1:-1] + ", " * bool(node.value) + text[inside:]
     elif isinstance(node, yaml.MappingNode):
         # Straight after its own key, an entry parts no other from the comment above it.
-        return _insert_lines(
-            text, key.end_mark.index if key else len(text), node.value[0][0].start_mark.column, entries
-        )
+        after = key.end_mark.index if key else node.end_mark.index - 1
+        return _insert_lines(text, after, node.value[0][0].start_mark.column, entries)
     assert key is not None, "a policy is a mapping"
     assert node is not None
     emptied = text[: node.start_mark.index].rstrip(" ") + text[node.end_mark.index :]
