@@ -34,7 +34,7 @@ TRANSITIONS: Final = {
 }
 
 
-class BreakerSettings(BaseModel, frozen=True, extra="forbid"):
+class BreakerSettings(BaseModel, frozen=True, extra="forbid", validate_default=True):
     cool_down: Duration = 60
     max_cool_down: Duration = 900
     """The cool-down doubles after each failed probe, up to this."""

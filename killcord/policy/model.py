@@ -59,7 +59,7 @@ def _dump_rule(rule: Rule[Any]) -> dict[str, Any]:
     return {"kind": rule.kind, **_adapter(rule.kind).dump_python(rule, mode="json", exclude={"name"})}
 
 
-class Escalation(BaseModel, frozen=True, extra="forbid"):
+class Escalation(BaseModel, frozen=True, extra="forbid", validate_default=True):
     """What follows when an agent keeps tripping breakers or keeps making calls that are refused."""
 
     trips: Threshold | None = 3
@@ -69,19 +69,19 @@ class Escalation(BaseModel, frozen=True, extra="forbid"):
     then: Literal["alert", "stop", "quarantine", "kill"] = "kill"
 
 
-class Sessions(BaseModel, frozen=True, extra="forbid"):
+class Sessions(BaseModel, frozen=True, extra="forbid", validate_default=True):
     max: Annotated[int, Field(ge=2, le=1_000_000, strict=True)] = 25_000
     idle: Duration = 86_400
 
 
-class Privacy(BaseModel, frozen=True, extra="forbid"):
+class Privacy(BaseModel, frozen=True, extra="forbid", validate_default=True):
     """What guards keep out of the events that they send."""
 
     args: Globs = ()
     secrets: bool = False
 
 
-class Policy(BaseModel, frozen=True, extra="forbid"):
+class Policy(BaseModel, frozen=True, extra="forbid", validate_default=True):
     version: Literal[1] = 1
     mode: Literal["enforce", "shadow"] = "enforce"
     rules: dict[

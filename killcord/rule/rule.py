@@ -66,7 +66,7 @@ class Rule(Generic[State]):
     backwards when an agent has several replicas.
     """
 
-    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
+    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False, validate_default=True)
 
     kind: ClassVar[str]
     state_type: ClassVar[type[Any]]

@@ -176,3 +176,9 @@ def test_another_encoding_is_named(write):
 def test_guards_wait_for_a_verdict_where_only_the_monitor_can_refuse():
     policy = parse_policy("rules: {bait: {kind: canary, values: [k3J9x2LmQ8vT5wZ7], tools: [post], then: refuse}}")
     assert (policy.for_guards()["rules"], policy.for_guards()["confirm"]) == ({}, ["post"])
+
+
+@pytest.mark.parametrize("preset", preset_names())
+def test_a_stored_policy_comes_back_with_the_very_same_values(preset):
+    policy = load_policy(preset)
+    assert repr(Policy.model_validate_json(policy.model_dump_json())) == repr(policy)
