@@ -44,7 +44,7 @@ def test_a_session_numbered_zero_is_watched():
 @pytest.mark.parametrize("copied", [b"kill/", b"relay/k-"])
 def test_a_copy_of_a_kill_that_was_lifted_long_ago_does_not_stick(copied, monkeypatch):
     monkeypatch.setattr(chain, "_RECENT_REVIVES", 0)
-    with Sandbox("lease: 3s\nheartbeat: 0.1s") as sandbox:
+    with Sandbox("lease: 2s") as sandbox:
         sandbox.kill("a")
         sandbox.revive("a")
         guard, heard = sandbox.guard("a"), []
@@ -73,7 +73,7 @@ def test_failing_open_lifts_no_kill_while_the_log_hangs(use, monkeypatch):
 
 
 def test_a_guard_without_a_credential_loses_its_lease_once_one_is_required():
-    settings = "lease: 3s\nheartbeat: 0.1s\n"
+    settings = "lease: 2s\n"
     with Sandbox(settings) as sandbox:
         enrolled, nameless = sandbox.guard("a"), sandbox.guard("b", credential=None)
         until(lambda: enrolled.in_touch and nameless.in_touch)

@@ -44,7 +44,9 @@ def test_one_hostile_conversation_costs_the_others_no_call(attack):
     found, refused = play(story, gap=0.02)
     assert set(refused) == {finding.session for finding in found} == {"hostile"}
     assert len(refused) >= 540
-    assert found[-1].response == "stop"
+    # A call that keeps failing may be a back end's fault, so it stays behind its breaker and a person is told.
+    endings = {finding.response for finding in found if finding.rule not in ("loop", "failing")}
+    assert endings == {"alert" if attack == "failing loop" else "stop"}
 
 
 def test_an_outage_stops_nobody():

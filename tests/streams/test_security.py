@@ -160,7 +160,7 @@ def test_a_client_that_does_not_trust_the_certificate_does_not_connect(log_of, m
 def test_the_replay_role_is_enough_for_a_replay(broker, stage, monkeypatch, tmp_path):
     for name, value in broker.environment("replay").items():
         monkeypatch.setenv(name, value)
-    (tmp_path / "trace.jsonl").write_text('{"agent": "billing", "tool": "search"}\n' * 5)
+    (tmp_path / "trace.jsonl").write_text('{"agent": "billing", "tool": "search", "args": {}}\n' * 5)
     result = run_cli("replay", str(tmp_path / "trace.jsonl"), "--policy", "default", "--json", "--through", stage.url)
     assert (result.exit_code, result.stdout.count('"loop"')) == (0, 1), result.stderr
 

@@ -49,7 +49,7 @@ class Stage:
     def killed(self):
         """Each agent, with the number of the call for which it was killed."""
         findings = map(json.loads, self.findings())
-        return {finding["agent"]: finding["call"] for finding in findings if finding["response"] == "kill"}
+        return {finding["agent"]: finding["call"] for finding in findings if finding.get("response") == "kill"}
 
     def heartbeats(self):
         """For each partition, when each was received and the time that it vouches for."""

@@ -89,7 +89,7 @@ def test_ids_stay_apart_within_one_second_and_across_a_sessions_files(write, rea
 def test_a_missing_result_holds_nothing_up_and_a_stray_one_is_kept(write, read):
     lines = [claude_line("assistant", T1, [use(f"c{n}", "ls", {})]) for n in range(2100)]
     *attempts, stray = read(write("t.jsonl", [*lines, claude_line("user", T2, [answer("c0", "late")])]))
-    assert [(call.id, call.outcome) for call in attempts] == [(f"c{n}", None) for n in range(2100)]
+    assert [(call.id.partition("#")[0], call.outcome) for call in attempts] == [(f"c{n}", None) for n in range(2100)]
     assert (stray.role, stray.text) == ("tool", "late")
 
 
