@@ -97,7 +97,7 @@ def through_relay(rig: Rig, per_second: int, trials: int) -> Iterator[float]:
             yield timed(rig, lambda: arrivals.get(timeout=60))
 
 
-def main(per_second: int, trials: int = 300) -> None:
+def main(per_second: int, trials: int = 1000) -> None:
     tails = []
     with kafka() as broker:
         for name, route in (("bare relay", through_relay), ("killcord", through_killcord)):

@@ -51,7 +51,7 @@ def resident_bytes(process: subprocess.Popen[bytes]) -> int:
 
 def producer_for(server: str) -> Producer:
     """librdkafka, which makes load at a small part of the cost of handling it."""
-    options = {"partitioner": "murmur2", "queue.buffering.max.messages": 0, "log_level": 0}
+    options = {"partitioner": "murmur2", "enable.idempotence": True, "queue.buffering.max.messages": 0, "log_level": 0}
     return Producer({"bootstrap.servers": server, **options})
 
 

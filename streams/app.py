@@ -14,8 +14,9 @@ from faust.types import TP, TransportT
 from mode import ServiceT
 
 from killcord.log.protocol import Topic
-from killcord.streams.driver import FAUST_LOG, Batch, BatchTransport
+from killcord.streams.driver import FAUST_LOG, BatchTransport, Fetch
 from killcord.streams.owners import Owners
+from killcord.streams.pacing import paced
 from killcord.streams.settings import KafkaSettings
 
 
@@ -31,7 +32,7 @@ class _WithoutTables(BootStrategy):
         return [app._fetcher]
 
 
-class _AsFetched(faust.Schema[None, Batch]):
+class _AsFetched(faust.Schema[None, Fetch]):
     def loads_value(self, app: Any, message: Any, **_: Any) -> Any:
         return message.value
 
@@ -54,14 +55,14 @@ class MonitorApp(faust.App):
         )
         self.agent(self.topic(kafka.topic(Topic.EVENTS), schema=_AsFetched(), acks=False), name="judge")(self.judge)
 
-    async def judge(self, batches: AsyncIterable[Batch]) -> None:
-        async for batch in batches:
+    async def judge(self, fetches: AsyncIterable[Fetch]) -> None:
+        async for fetch in fetches:
+            fetch.taken.set()
             try:
-                self.owners.judge(batch.partition, batch.start, batch.entries, batch.end)
-            except Exception as error:
-                # Faust would restart the agent and go on, with a monitor that is halfway through a batch.
-                self.owners.restart(batch.partition, error)
-            batch.judged.set()
+                async for batch in paced(fetch.batches):
+                    self.owners.judge(batch.partition, batch.start, batch.entries, batch.end)
+            finally:
+                fetch.judged.set()
 
     async def crash(self, reason: BaseException) -> None:
         self.owners.fail(reason)

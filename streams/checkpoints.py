@@ -12,7 +12,7 @@ from aiokafka import TopicPartition
 
 from killcord.errors import KillcordError
 from killcord.log.protocol import Topic
-from killcord.streams.connections import BATCH_BYTES, PATIENCE, reading
+from killcord.streams.connections import BATCH_BYTES, PATIENCE, reading, send_all
 from killcord.streams.settings import KafkaSettings
 from killcord.streams.topics import CHECKPOINTS
 
@@ -50,15 +50,8 @@ class Checkpoints:
             await self._producer.commit_transaction()
 
     async def _write_rows(self, rows: Mapping[str, bytes | None]) -> None:
-        producer, sent = self._producer, []
-        batch = producer.create_batch()
-        for key, value in self._records(rows):
-            if batch.append(key=key, value=value, timestamp=None) is None:
-                sent.append(await producer.send_batch(batch, self._topic, partition=self._partition))
-                batch = producer.create_batch()
-                batch.append(key=key, value=value, timestamp=None)
-        sent.append(await producer.send_batch(batch, self._topic, partition=self._partition))
-        await asyncio.gather(*sent)  # aiokafka would commit a transaction some of whose records were refused
+        receipts = await send_all(self._producer, self._topic, self._partition, self._records(rows))
+        await asyncio.gather(*receipts)  # aiokafka would commit a transaction some of whose records were refused
 
     async def _write_position(self, position: int) -> None:
         """For Kafka's own tools, which show a group's lag. Workers go by the position among the rows."""

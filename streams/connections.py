@@ -1,7 +1,7 @@
 """The aiokafka clients of one partition's owner."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Final
 
@@ -11,6 +11,7 @@ from aiokafka.errors import KafkaConnectionError, KafkaError, KafkaTimeoutError
 from killcord.log.protocol import Entry, LogUnavailable
 from killcord.streams.clients import SILENCE, TIMEOUT
 from killcord.streams.log import entries_of
+from killcord.streams.pacing import paced
 from killcord.streams.reaching import answering
 from killcord.streams.settings import KafkaSettings
 from killcord.streams.topics import MAX_RECORD_BYTES
@@ -48,6 +49,21 @@ async def producing(settings: KafkaSettings, transactional_id: str | None = None
         for close in (producer.stop, producer._sender.close, producer.client.close):
             with suppress(KafkaError, TimeoutError):
                 await asyncio.wait_for(close(), _CLOSE_TIMEOUT)
+
+
+async def send_all(
+    producer: Any, topic: str, partition: int, records: Iterable[tuple[bytes, bytes | None]]
+) -> list[Awaitable[Any]]:
+    """Queue keys and values in order, at a small part of the cost of a `send` for each. Returns their receipts."""
+    receipts, batch = [], producer.create_batch()
+    async for key, value in paced(records):
+        if batch.append(key=key, value=value, timestamp=None) is None:
+            receipts.append(await producer.send_batch(batch, topic, partition=partition))
+            batch = producer.create_batch()
+            batch.append(key=key, value=value, timestamp=None)
+    if batch.record_count():
+        receipts.append(await producer.send_batch(batch, topic, partition=partition))
+    return receipts
 
 
 class Reader:

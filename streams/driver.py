@@ -1,4 +1,4 @@
-"""Faust's Kafka driver, changed so that each fetch of a partition is one message.
+"""Faust's Kafka driver, changed so that each fetch is one message.
 
 Faust spends several times as long on a message as the engine does on an event. And since every fetch starts from the
 offset that the partition's owner names, no rebalance or seek can skip an event.
@@ -41,6 +41,12 @@ class Batch:
     start: int
     entries: list[Entry]
     end: int
+
+
+@dataclass(slots=True)
+class Fetch:
+    batches: list[Batch]
+    taken: asyncio.Event = field(default_factory=asyncio.Event)
     judged: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -146,16 +152,18 @@ class BatchConsumer(stock.Consumer):
                 owners.report(error, "fetching events")
             await asyncio.sleep(_POLL_MS / 1000)
             return
+        if not batches:
+            return
         self._read_offset.clear()  # Faust would drop a batch that a restarted owner needs again
-        for batch in batches:
-            place, value = TP(topic, batch.partition), cast(bytes, batch)
-            message = Message(topic, batch.partition, batch.start, 0, 0, None, None, value, None, 0, 0, place)
-            message.generation_id = app.consumer_generation_id
-            yield place, message
-            # Faust drops a message that a rebalance overtakes. Its owner has then not moved, so it is fetched again.
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_MS / 1000):
-                    await batch.judged.wait()
+        fetch, place = Fetch(batches), TP(topic, batches[0].partition)
+        message = Message(*place, batches[0].start, 0, 0, None, None, cast(bytes, fetch), None, 0, 0, place)
+        message.generation_id = app.consumer_generation_id
+        yield place, message
+        # Faust drops a message that a rebalance overtakes. The owners have then not moved, so it is fetched again.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_POLL_MS / 1000):
+                await fetch.taken.wait()
+            await fetch.judged.wait()
 
     def verify_event_path(self, now: float, tp: TP) -> None:
         """Faust's watchdog takes a partition whose offsets it does not commit for one that is stuck."""

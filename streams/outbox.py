@@ -2,16 +2,17 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Final
 
-from aiokafka.errors import MessageSizeTooLargeError
-
 from killcord.log.protocol import Record, Topic
-from killcord.streams.connections import PATIENCE
+from killcord.streams.connections import PATIENCE, send_all
 from killcord.streams.settings import KafkaSettings
+from killcord.streams.topics import MAX_RECORD_BYTES
 
 _MAX_WAITING: Final = 10_000
+_FRAMING_BYTES: Final = 100
 _log: Final = logging.getLogger("killcord")
 
 
@@ -56,11 +57,14 @@ class Outbox:
             self._advanced.set()
 
     async def _send(self, records: Sequence[Record]) -> None:
-        sent = []
+        places: defaultdict[tuple[Topic, int], list[tuple[bytes, bytes]]] = defaultdict(list)
         for topic, partition, key, value, _ in records:
-            try:
-                sent.append(await self._producer.send(self._topics[topic], value, key, partition))
-            except MessageSizeTooLargeError:
+            if len(key) + len(value) < MAX_RECORD_BYTES - _FRAMING_BYTES:
+                places[topic, partition].append((key, value))
+            else:
                 # Every owner would fail on it, and the partition would stall for good.
                 _log.error("Dropped a record of %d bytes, which is too large for the %s topic", len(value), topic)
-        await asyncio.wait_for(asyncio.gather(*sent), PATIENCE)
+        receipts = []
+        for topic, partition in sorted(places, key=lambda place: place[0] is not Topic.CONTROL):
+            receipts += await send_all(self._producer, self._topics[topic], partition, places[topic, partition])
+        await asyncio.wait_for(asyncio.gather(*receipts), PATIENCE)

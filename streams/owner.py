@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -16,6 +17,7 @@ from killcord.monitor import Monitor, MonitorSetup, metrics
 from killcord.streams.checkpoints import Checkpoints, read_rows
 from killcord.streams.connections import Reader, producing, reading
 from killcord.streams.outbox import Outbox
+from killcord.streams.pacing import paced
 from killcord.streams.progress import Progress
 from killcord.streams.settings import KafkaSettings
 
@@ -26,7 +28,7 @@ CHECKPOINT_TIME: Final = Histogram("killcord_checkpoint_seconds", "From taking a
 # bounds what the next owner has to judge again.
 _SHORTEST_INTERVAL: Final = 2
 _LONGEST_INTERVAL: Final = 10
-_INTERVAL_PER_COST: Final = 20
+_ROWS_PER_SECOND: Final = 100
 
 _OPENING: Final = "opening"
 _RECORDS: Final = TypeAdapter(list[Record])
@@ -46,7 +48,8 @@ class Owner:
         self._progress = Progress()
         self._saving = asyncio.Lock()
         self._unsaved: dict[str, bytes | None] = {}
-        self._cost = 0.0
+        self._rows = 0
+        """How many the last checkpoint had."""
 
     def judge(self, start: int, entries: Sequence[Entry], end: int) -> None:
         """`entries` are all that the partition holds from `start` up to `end`."""
@@ -60,9 +63,10 @@ class Owner:
     async def checkpoint(self) -> None:
         """Decisions, then state and position together. After a crash before the commit, all is decided again, alike."""
         async with self._saving:
-            started = time.monotonic()
-            self._unsaved |= self.monitor.checkpoint() | {_OPENING: None}
-            position, self._cost = self.position, time.monotonic() - started
+            started, position = time.monotonic(), self.position
+            async for key, row in paced(self.monitor.snapshot()):
+                self._unsaved[key] = row
+            self._unsaved[_OPENING], self._rows = None, len(self._unsaved)
             await self.outbox.flush()
             await self._checkpoints.save(self._unsaved, position)
             self._unsaved, self.saved_position = {}, position
@@ -70,7 +74,8 @@ class Owner:
 
     async def keep_checkpointing(self) -> None:
         while True:
-            await asyncio.sleep(min(max(_SHORTEST_INTERVAL, _INTERVAL_PER_COST * self._cost), _LONGEST_INTERVAL))
+            interval = min(max(_SHORTEST_INTERVAL, self._rows / _ROWS_PER_SECOND), _LONGEST_INTERVAL)
+            await asyncio.sleep(interval * random.uniform(0.7, 1))  # so that partitions do not keep in step
             if self.position != self.saved_position:
                 await self.checkpoint()
 

@@ -49,7 +49,11 @@ class Owners:
 
     def judge(self, partition: int, start: int, entries: Sequence[Entry], end: int) -> None:
         if owner := self._owners.get(partition):
-            owner.judge(start, entries, end)
+            try:
+                owner.judge(start, entries, end)
+            except Exception as error:
+                # Faust would restart its agent and go on, with a monitor that is halfway through a batch.
+                self.restart(partition, error)
 
     def trouble(self) -> str | None:
         """Why some agents get no lease from this worker."""

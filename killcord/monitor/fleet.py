@@ -5,7 +5,7 @@ as bytes until their agent is next heard from, so that recovery does not wait fo
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain, islice
 from typing import Final
 
@@ -17,35 +17,44 @@ MAX_AGENTS: Final = 250_000
 _FORGET_AFTER: Final = 30 * 86_400
 _CANDIDATES: Final = 20
 
+Row = tuple[str, bytes | None]
+"""A key with its value, or with None if it is to be deleted."""
+
 
 class Fleet:
     def __init__(self, rows: Mapping[str, bytes]) -> None:
         self.agents: dict[str, AgentState] = {}
         self.changed: set[str] = set()
         self._dropped: dict[str, None] = {}
+        self._uncopied: dict[str, AgentState] = {}
+        """Agents that a snapshot has yet to copy. They are out of `agents`, so nothing can change them first."""
+        self._copied: dict[str, bytes | None] = {}
         self._stored: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
         for key, row in rows.items():
             if key.startswith("agent\n"):
                 self._stored[key.split("\n", 2)[1]][key] = row
 
     def __len__(self) -> int:
-        return len(self.agents) + len(self._stored)
+        return len(self.agents) + len(self._uncopied) + len(self._stored)
 
     def __contains__(self, name: str) -> bool:
-        return name in self.agents or name in self._stored
+        return name in self.agents or name in self._uncopied or name in self._stored
 
     def names(self) -> list[str]:
-        return [*self.agents, *self._stored]
+        return [*self.agents, *self._uncopied, *self._stored]
 
     def use_engine(self, engine: Engine) -> None:
+        while self._uncopied:
+            self._copy(*self._uncopied.popitem())
         self._engine = engine
         self._codec = StateCodec(engine.policy.rules.values())
 
     def get(self, name: str) -> AgentState:
-        agent = self.agents.get(name)
-        if agent is None:
-            agent = self.agents[name] = self._load(name, self._stored.pop(name, {}))
-        return agent
+        if name in self._uncopied:
+            self._copy(name, self._uncopied.pop(name))
+        elif name not in self.agents:
+            self.agents[name] = self._load(name, self._stored.pop(name, {}))
+        return self.agents[name]
 
     def make_room(self, now: float) -> bool:
         """Whether one more agent fits, if need be in place of one that is long idle and has nothing to keep."""
@@ -62,20 +71,28 @@ class Fleet:
             self.agents[name] = agent  # to the back, so that the next search tries others
         return False
 
-    def checkpoint(self) -> dict[str, bytes | None]:
-        rows: dict[str, bytes | None] = dict(self._dropped)
-        dump = self._codec.dump
-        for name in self.changed:
-            agent = self.agents[name]
-            rows[f"agent\n{name}"] = dump(agent)
-            for session_name in agent.changed or ():
-                session = agent.sessions.get(session_name)
-                rows[_session_key(name, session_name)] = dump(session) if session else None
-                if session is None and agent.evicted and f"agent\n{name}\nevicted" not in rows:
-                    rows[f"agent\n{name}\nevicted"] = agent.evicted.encode().encode()
-            agent.changed = set()
+    def snapshot(self) -> Iterator[Row]:
+        """The rows that have changed, as they are now, even if more events are judged while they are being read."""
+        self._copied |= self._dropped
+        self._uncopied |= {name: self.agents.pop(name) for name in self.changed}
         self.changed, self._dropped = set(), {}
-        return rows
+        return self._rows()
+
+    def _rows(self) -> Iterator[Row]:
+        while self._copied or self._uncopied:
+            if not self._copied:
+                self._copy(*self._uncopied.popitem())
+            yield self._copied.popitem()
+
+    def _copy(self, name: str, agent: AgentState) -> None:
+        rows, dump = self._copied, self._codec.dump
+        rows[f"agent\n{name}"] = dump(agent)
+        sessions = {it: agent.sessions.get(it) for it in agent.changed or ()}
+        for session_name, session in sessions.items():
+            rows[_session_key(name, session_name)] = dump(session) if session else None
+        if agent.evicted and not all(sessions.values()):
+            rows[f"agent\n{name}\nevicted"] = agent.evicted.encode().encode()
+        agent.changed, self.agents[name] = set(), agent
 
     def _load(self, name: str, rows: dict[str, bytes]) -> AgentState:
         row = rows.pop(f"agent\n{name}", None)

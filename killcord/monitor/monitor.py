@@ -4,14 +4,12 @@ Its decisions depend on nothing but the partition's records. So whoever takes ov
 pause, publishes the very same decisions again, and publishing one twice is harmless.
 """
 
+import itertools
 import logging
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
-from itertools import islice
 from typing import Final
-
-from pydantic import BaseModel
 
 from killcord.engine import AgentState, Engine
 from killcord.engine.turn import Output
@@ -22,9 +20,11 @@ from killcord.log.protocol import Entry, Record, Topic
 from killcord.monitor import metrics, policies
 from killcord.monitor.allowance import Allowance
 from killcord.monitor.chain import Chain
-from killcord.monitor.fleet import MAX_AGENTS, Fleet
+from killcord.monitor.fleet import MAX_AGENTS, Fleet, Row
 from killcord.monitor.guards import Greeter, note_guard
 from killcord.monitor.orders import carry_out
+from killcord.monitor.position import Position
+from killcord.monitor.rejections import Rejected, Rejections
 from killcord.monitor.setup import MonitorSetup
 from killcord.policy import Policy
 from killcord.records.control import AnyOrder, Heartbeat, KeyChange, PolicyChange, Relay, Verdict
@@ -32,43 +32,20 @@ from killcord.records.events import Ack, Hello
 from killcord.records.findings import Finding, Resolution
 from killcord.records.identity import Credential
 from killcord.records.keyring import Untrusted, parse_envelope
-from killcord.records.payloads import digest_of
 from killcord.records.signing import Envelope
-from killcord.records.status import DeadLetter
 from killcord.records.wire import BadEvent, parse_event
-
-FORMAT: Final = 1
 
 _STATUSES_PER_TICK: Final = 500
 _RESTATED_PER_TICK: Final = 100
 _WELCOMES_PER_SECOND: Final = 500
-_DEAD_LETTERS_PER_SECOND: Final = 1000
-_COMPLAINT_INTERVAL: Final = 600
+_OLDEST_HELLO: Final = 600
 _log: Final = logging.getLogger("killcord")
-
-
-class Position(BaseModel):
-    """The checkpoint's first row."""
-
-    v: int = FORMAT
-    deployment: str
-    partitions: int
-    next_offset: int | None = None
-    head: str = ""
-    number: int = 0
-    complained: dict[str, int] = {}
-    """The last interval in which each cause of rejection raised an alert."""
-
-
-class Rejected(Exception):
-    def __init__(self, cause: str, reason: str, agent: str | None = None) -> None:
-        self.cause, self.reason, self.agent = cause, reason, agent
 
 
 class Monitor:
     def __init__(self, *, partition: int, partitions: int, setup: MonitorSetup, rows: Mapping[str, bytes]) -> None:
         self.partition, self._partitions, self._setup = partition, partitions, setup
-        position = self._check(rows.get("position"))
+        position = Position.read(rows.get("position"), setup.trust.deployment, partitions)
         self.next_offset = position.next_offset
         self._chain = Chain(partition, setup, rows, position.head, position.number)
         self._fleet = Fleet(rows)
@@ -76,11 +53,11 @@ class Monitor:
         self._policy_saved = "policy" in rows
         self._credential = lru_cache(maxsize=MAX_AGENTS)(partial(Credential.issue, setup.identity_key))
         self._stale_statuses: dict[str, None] = {}
-        self._complained = position.complained
+        self._rejections = Rejections(setup.trust.deployment, partition, position.complained)
         self._caught_up_at = 0.0
         self._version_floor = 0
         self._confirming: dict[str, None] = {}
-        self._welcomes, self._letters = Allowance(_WELCOMES_PER_SECOND), Allowance(_DEAD_LETTERS_PER_SECOND)
+        self._welcomes = Allowance(_WELCOMES_PER_SECOND)
         self.restate()
 
     def restate(self) -> None:
@@ -143,7 +120,8 @@ class Monitor:
             beat = Heartbeat(id="", ts=caught_up_at, partition=self.partition, head=chain.head, number=chain.number)
             records.append(chain.sign(beat))
             metrics.HEARTBEAT.labels(self.partition).set(caught_up_at)
-        for name in [*islice(self._stale_statuses, _STATUSES_PER_TICK), *islice(self._to_restate, _RESTATED_PER_TICK)]:
+        stale = itertools.islice(self._stale_statuses, _STATUSES_PER_TICK)
+        for name in [*stale, *itertools.islice(self._to_restate, _RESTATED_PER_TICK)]:
             records += self._status(name)
         metrics.AGENTS.labels(self.partition).set(len(self._fleet))
         metrics.ACTIVE_KILLS.labels(self.partition).set(len(chain.control.halts.active))
@@ -152,38 +130,23 @@ class Monitor:
 
     def checkpoint(self) -> dict[str, bytes | None]:
         """The rows that changed. Store them all or none, and only once every record returned so far is durable."""
+        return dict(self.snapshot())
+
+    def snapshot(self) -> Iterator[Row]:
+        """A checkpoint of this moment that can be read bit by bit, with more events handled in between."""
         position = Position(
             deployment=self._setup.trust.deployment,
             partitions=self._partitions,
             next_offset=self.next_offset,
             head=self._chain.head,
             number=self._chain.number,
-            complained=self._complained,
+            complained=self._rejections.complained,
         )
-        rows = self._fleet.checkpoint() | self._chain.checkpoint()
+        rows = self._chain.checkpoint()
         if not self._policy_saved:
             rows["policy"], self._policy_saved = self.policy.model_dump_json().encode(), True
         rows["position"] = position.model_dump_json().encode()
-        return rows
-
-    def _check(self, row: bytes | None) -> Position:
-        deployment = self._setup.trust.deployment
-        saved = (
-            Position.model_validate_json(row) if row else Position(deployment=deployment, partitions=self._partitions)
-        )
-        if saved.v > FORMAT:
-            raise KillcordError(f"the checkpoint has format {saved.v}, from a newer killcord; upgrade this monitor")
-        if saved.deployment != deployment:
-            raise KillcordError(
-                f"this log belongs to the deployment {saved.deployment}, and these keys to {deployment};"
-                " point KILLCORD_HOME at its keys, or use another log"
-            )
-        if saved.partitions != self._partitions:
-            raise KillcordError(
-                f"the events topic has {self._partitions} partitions and had {saved.partitions}, which would part"
-                " agents from their counts and kills; use a new topic prefix for a new size"
-            )
-        return saved
+        return itertools.chain(self._fleet.snapshot(), rows.items())
 
     def _use(self, policy: Policy) -> None:
         self.policy = policy
@@ -212,7 +175,7 @@ class Monitor:
                 return ()
             # A hello from before an outage could grant no lease, and its guard has sent another since.
             # Its time alone cannot tell, since the clock of the log may be far from this one.
-            is_stale = now - max(entry.ts, self._caught_up_at) > max(self.policy.lease, _COMPLAINT_INTERVAL)
+            is_stale = now - max(entry.ts, self._caught_up_at) > max(self.policy.lease, _OLDEST_HELLO)
             if is_stale or not self._welcomes.take(name, entry.ts):
                 return ()
             return [self._chain.sign(self._greeter.welcome(agent, event, now))]
@@ -293,24 +256,4 @@ class Monitor:
         return [Record(Topic.STATUS, self.partition, name.encode(), status.model_dump_json().encode())]
 
     def _reject(self, entry: Entry, rejected: Rejected) -> list[Record]:
-        """Dead-letter a record. Each cause also raises an alert now and then, since an agent is going unwatched."""
-        metrics.REJECTED.labels(rejected.cause).inc()
-        records = []
-        if self._letters.take(rejected.cause, entry.ts):
-            letter = DeadLetter.of(entry.value, rejected.reason, self.partition, entry.offset).model_dump_json()
-            records.append(Record(Topic.DEAD_LETTERS, self.partition, entry.key[:1024], letter.encode()))
-        interval = int(entry.ts // _COMPLAINT_INTERVAL)
-        if rejected.cause != "invalid" and self._complained.get(rejected.cause) != interval:
-            self._complained[rejected.cause] = interval
-            finding = Finding(
-                id=f"f-{digest_of(self._setup.trust.deployment, self.partition, rejected.cause, interval)[:16]}",
-                agent=rejected.agent or "(unknown)",
-                ts=entry.ts,
-                rule="monitor",
-                kind="rejected",
-                response="alert",
-                message=f"a record was turned away: {rejected.reason}",
-                evidence={"partition": self.partition, "offset": entry.offset},
-            )
-            records += self._publish([finding])
-        return records
+        return [*self._rejections.letter(entry, rejected), *self._publish(self._rejections.complaint(entry, rejected))]
