@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from killcord.cli.terminal import complain, say
 from killcord.engine.replay import Replay
 from killcord.errors import KillcordError
 from killcord.policy import load_policy
+from killcord.policy.mistakes import suggest
 from killcord.records.events import Event
 from killcord.records.findings import Finding, Response
 from killcord.records.times import format_time
@@ -136,8 +138,13 @@ def _comparison(other: str | None, *, shadow: bool) -> "Comparison | None":
 
 
 def _of_agents(events: Iterator[Event], globs: list[str]) -> Iterator[Event]:
-    wanted = matcher(globs, ignore_case=False)
-    return (event for event in events if wanted(event.agent))
+    wanted, agents = matcher(globs, ignore_case=False), Counter[str]()
+    for event in events:
+        agents[event.agent] += 1
+        if wanted(event.agent):
+            yield event
+    if agents and not any(map(wanted, agents)):
+        complain(f"warning: --only matches no agent; {suggest(globs[0], dict(agents.most_common(20)))}")
 
 
 def _findings(events: Iterator[Event], run: Replay, through: str | None) -> Iterator[Finding]:

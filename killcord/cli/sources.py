@@ -2,9 +2,10 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import Annotated, Final
 
@@ -15,6 +16,7 @@ from killcord.cli.terminal import complain
 from killcord.errors import KillcordError
 from killcord.records.events import Event
 from killcord.traces import FORMATS, read_deployment, read_events
+from killcord.traces.wording import clock
 
 _MAX_WARNINGS: Final = 10
 _QUIET_SECONDS: Final = 0.5
@@ -60,7 +62,7 @@ def open_events(
     with closing(_Status(show_progress and sys.stderr.isatty())) as status:
         if files:
             events = read_events(files, format, agent=agent, warn=status.warn, progress=status.show)
-            yield _between(events, start, end) if since or until else events
+            yield _between(events, start, end, status.warn) if since or until else events
         else:
             from killcord.operator import connect_as_operator
 
@@ -68,10 +70,20 @@ def open_events(
                 yield status.counting(read_deployment(log, start, end, warn=status.warn))
 
 
-def _between(events: Iterator[Event], start: float | None, end: float | None) -> Iterator[Event]:
+def _between(
+    events: Iterator[Event], start: float | None, end: float | None, warn: Callable[[str], None]
+) -> Iterator[Event]:
+    first, last, found = inf, -inf, False
     for event in events:
-        if event.ts is None or ((start is None or start <= event.ts) and (end is None or event.ts < end)):
+        if event.ts is None:
             yield event
+        elif (start is None or start <= event.ts) and (end is None or event.ts < end):
+            found = True
+            yield event
+        else:
+            first, last = min(first, event.ts), max(last, event.ts)
+    if first <= last and not found:
+        warn(f"--since and --until leave nothing of the traffic, which runs from {clock(first)} to {clock(last)} UTC")
 
 
 class _Status:

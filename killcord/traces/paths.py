@@ -34,7 +34,10 @@ def find_traces(paths: Iterable[Path]) -> list[Trace]:
     """Each trace once, named by as much of its path as tells it from the others."""
     traces: dict[Path, Trace] = {}
     seen: set[str] = set()
-    for path in paths:
+    for given in paths:
+        path = Path(os.path.expanduser(given))  # noqa: PTH111 - pathlib's raises on a name that is no user's
+        if path != STDIN and not path.exists():
+            raise KillcordError(f"there is no trace file or folder {path}")
         for file in _files_in(path) if path != STDIN and path.is_dir() else [path]:
             if (real := os.path.realpath(file)) not in seen:
                 seen.add(real)

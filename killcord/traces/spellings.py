@@ -1,4 +1,4 @@
-"""The ways in which people and spreadsheets write a time."""
+"""The ways in which people and spreadsheets write a time, and the name of a field."""
 
 import re
 from contextlib import suppress
@@ -7,6 +7,21 @@ from typing import Any, Final
 
 from killcord.records.times import LATEST, seconds_of
 from killcord.records.wire import BadEvent
+
+_OTHER_NAMES: Final = {
+    "agent": ("agent_name", "agent_id"),
+    "session": ("session_id", "conversation_id", "run_id"),
+    "parent": (),
+    "id": ("call_id", "tool_call_id"),
+    "ts": ("timestamp", "time", "datetime", "start_time", "created_at"),
+    "tool": ("tool_name", "function", "function_name"),
+    "args": ("arguments", "input", "tool_input", "parameters"),
+    "outcome": ("status",),
+    "result": ("output", "tool_output"),
+    **dict.fromkeys(("batch", "cost", "result_digest", "type", "role", "text"), ()),
+}
+FIELDS: Final = {name: field for field, others in _OTHER_NAMES.items() for name in (field, *others)}
+"""The field of an event that each name stands for."""
 
 _NUMBER: Final = re.compile(r"\d{9,19}(?:[.,]\d+)?")
 _UTC: Final = re.compile(r"\s*(?:UTC|GMT|z)$")

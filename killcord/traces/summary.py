@@ -36,6 +36,7 @@ class Summary:
 
     agents: defaultdict[str, AgentSummary] = field(default_factory=lambda: defaultdict(AgentSummary))
     untimed: int = 0
+    without_args: int = 0
     out_of_order: int = 0
     findings: Counter[tuple[str, Response]] = field(default_factory=Counter)
     """By rule and response, as is `concerned`."""
@@ -52,6 +53,8 @@ class Summary:
             if isinstance(event, Call):
                 agent, ts = agents[event.agent], event.ts
                 agent.calls += 1
+                if event.args is None:
+                    self.without_args += 1
                 if ts is None:
                     self.untimed += 1
                 else:

@@ -55,6 +55,30 @@ def test_replay_says_once_what_it_could_not_judge(write):
     assert "2 calls came over 10 min out of order" in run_cli("replay", write("c.jsonl", newest_first)).stderr
 
 
+def test_replay_names_the_rules_that_need_arguments_if_no_call_has_any(write):
+    bare = [{"agent": "a", "tool": "search", "ts": START + n, "result": "no match"} for n in range(9)]
+    warning = "killcord: warning: no call has arguments (args), so these rules could not judge the calls: "
+    result = run_cli("replay", write("bare.jsonl", bare), "--policy", "default", "--json")
+    assert (result.stdout, result.stderr) == ("", warning + "loop\n")
+    billing = run_cli("replay", write("bare.jsonl", bare), "--policy", ROOT / "examples/policies/billing.yaml")
+    assert billing.stderr == warning + "loop, refunds, secrets-mailbox, bait\n"
+    assert run_cli("replay", write("bare.jsonl", bare), "--policy", write("limit.yaml", LIMIT)).stderr == ""
+    assert run_cli("replay", write("some.jsonl", [*bare, bare[-1] | {"args": {}}])).stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("options", "warning"),
+    [
+        (["--only", "Billing"], "--only matches no agent; did you mean billing?"),
+        (["--until", "2026-03-01"], "which runs from 2026-03-02 09:00:00 to 2026-03-02 10:00:04 UTC"),
+        (["--only", "bill*", "--since", "2026-03-02T10:00Z"], ""),
+    ],
+)
+def test_a_filter_that_leaves_nothing_says_what_there_is(bursts, options, warning):
+    said = run_cli(*bursts, *options).stderr
+    assert said.endswith(warning + "\n") if warning else not said
+
+
 def test_an_agents_text_cannot_drive_the_terminal(write):
     calls = [{"agent": "a\u202e", "tool": "\x1b[2J\nforged", "args": 1, "result": "same"}] * 5
     for flags in ([], ["--json"]):

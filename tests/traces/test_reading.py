@@ -122,6 +122,21 @@ def test_a_spreadsheets_csv_reads_like_a_clean_one(write, read, warnings):
     assert [warning.split(": ")[-1] for warning in warnings] == ["notes"]
 
 
+@pytest.mark.parametrize("in_an_array", [False, True])
+def test_a_field_under_another_name_is_not_lost_in_silence(in_an_array, write, read, warnings):
+    event = call("a", 0) | {"output": "done", "status": "error", "timestamp": 1, "model": "m"}
+    read(write("t.json", [[event] if in_an_array else event]))
+    assert [warning.split(": ")[-1] for warning in warnings] == ["output (write result), status (write outcome)"]
+
+
+def test_a_path_may_start_at_home_and_must_exist(write, read, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write("t.jsonl", [call("a", 0)])
+    assert len(read("~/t.jsonl")) == 1
+    with pytest.raises(KillcordError, match=r"no trace file or folder .*lost\.jsonl"):
+        read("~/lost.jsonl")
+
+
 UNDER_A_CAP = """
 import resource, sys
 from killcord.errors import KillcordError

@@ -60,17 +60,22 @@ def open_trace(source: Source, format: str | None) -> tuple[str | None, Iterator
     head = next((value for value in values if value), None)
     if head is None:
         return format, iter(())
-    format = format or _recognise(head)
-    if format == "killcord" and isinstance(head, dict) and source.line == first_line and not is_unfinished(first):
-        return format, native.read_lines(first, source)
+    format = format or _recognise(_first_record(head))
+    if format == "killcord":
+        native.mention_other_names(_first_record(head), source)
+        if isinstance(head, dict) and source.line == first_line and not is_unfinished(first):
+            return format, native.read_lines(first, source)
     return format, _JSON_FORMATS[format].read(chain([head], values), source)
 
 
-def _recognise(record: Any) -> str:
-    while isinstance(record, list) and record:
-        record = record[0]
-    if isinstance(record, dict):
-        for name, format in _JSON_FORMATS.items():
-            if format.recognises(record):
-                return name
+def _first_record(value: Any) -> Object:
+    while isinstance(value, list) and value:
+        value = value[0]
+    return value if isinstance(value, dict) else {}
+
+
+def _recognise(record: Object) -> str:
+    for name, format in _JSON_FORMATS.items():
+        if format.recognises(record):
+            return name
     raise Unrecognised

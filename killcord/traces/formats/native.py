@@ -10,11 +10,18 @@ from killcord.records.wire import MAX_EVENT_BYTES, BadEvent, parse_event
 from killcord.traces.building import encode
 from killcord.traces.shapes import Object, as_object
 from killcord.traces.source import Source
-from killcord.traces.spellings import seconds_in
+from killcord.traces.spellings import FIELDS, seconds_in
 
 
 def recognises(record: Object) -> bool:
     return isinstance(record.get("agent"), str) or "tool" in record or {"type", "role", "text"} <= record.keys()
+
+
+def mention_other_names(record: Object, source: Source) -> None:
+    """An event may have keys of its own, but a result under `output` would make every poll look like a loop."""
+    meant = [f"{key} (write {FIELDS[key]})" for key in record if FIELDS.get(key, key) not in record]
+    if meant:
+        source.warn(f"these keys are not fields of an event, and were left out: {', '.join(meant)}")
 
 
 def read(values: Iterable[Any], source: Source) -> Iterator[Event]:

@@ -10,24 +10,11 @@ from killcord.records.wire import BadEvent
 from killcord.traces.building import build_event
 from killcord.traces.shapes import Object, decoded
 from killcord.traces.source import Source
-from killcord.traces.spellings import seconds_in
+from killcord.traces.spellings import FIELDS, seconds_in
 
 MAX_ROW_BYTES: Final = 4_000_000
 
 _HEADER_WITHIN: Final = 20
-_OTHER_NAMES: Final = {
-    "agent": ("agent_name", "agent_id"),
-    "session": ("session_id", "conversation_id", "run_id"),
-    "parent": (),
-    "id": ("call_id", "tool_call_id"),
-    "ts": ("timestamp", "time", "datetime", "start_time", "created_at"),
-    "tool": ("tool_name", "function", "function_name"),
-    "args": ("arguments", "input", "tool_input", "parameters"),
-    "outcome": ("status",),
-    "result": ("output", "tool_output"),
-    **dict.fromkeys(("batch", "cost", "result_digest", "type", "role", "text"), ()),
-}
-_FIELDS: Final = {name: field for field, others in _OTHER_NAMES.items() for name in (field, *others)}
 _OUTCOMES: Final = {"success": "ok", "succeeded": "ok", "failure": "error", "failed": "error"}
 _NO_VALUE: Final = ("", "null", "none", "nan", "n/a", "na", "#n/a", "-", "\\n")
 _VERBATIM: Final = ("agent", "tool", "result", "text")
@@ -45,7 +32,7 @@ def find_header(line: bytes, source: Source) -> Header | None:
         for delimiter in ",;\t|":
             cells = source.text_of(line).split(delimiter, 1000)
             names = list(map(_column_name, cells))
-            if any(_FIELDS.get(name) == "tool" for name in names):
+            if any(FIELDS.get(name) == "tool" for name in names):
                 if b"\r" in line.strip():
                     raise BadEvent("its lines end in a bare carriage return; save it again as CSV UTF-8")
                 return Header(delimiter, names)
@@ -91,12 +78,12 @@ def _rows(source: Source, delimiter: str) -> Iterator[list[str]]:
 def _columns(names: list[str], source: Source) -> dict[str, int]:
     columns: dict[str, int] = {}
     for at, name in enumerate(names):
-        if (field := _FIELDS.get(name)) is None:
+        if (field := FIELDS.get(name)) is None:
             continue
         if field in columns:
             raise BadEvent(f"the columns {names[columns[field]]} and {name} both give {field}; rename one")
         columns[field] = at
-    if unknown := [name for name in names if name and name not in _FIELDS]:
+    if unknown := [name for name in names if name and name not in FIELDS]:
         source.warn(f"these columns are not fields of an event, and were left out: {', '.join(unknown[:20])}")
     return columns
 
