@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from killcord import lab
+from killcord.errors import KillcordError
 from killcord.lab.attacks import KINDS
+from killcord.policy import parse_policy
 from support.deployment import run_cli
 from support.docs import examples
 from support.needs import ROOT
@@ -50,6 +52,13 @@ def test_the_table_has_each_attacks_defaults():
         settings = dict(re.findall(r"`(\w+)=(.*?)`", rows[name]))
         assert kind(**settings) == kind()
         assert settings.keys() == kind().model_dump(exclude_none=True).keys()
+
+
+def test_any_trace_and_any_policy_will_do():
+    policy = parse_policy("rules: {reads: {kind: limit, tools: [reads], max: 5, per: 1m}}")
+    assert any("did you mean read?" in gap.fix for gap in lab.review(policy, "calls.jsonl"))
+    with pytest.raises(KillcordError, match="its name or its path"):
+        lab.tune("calls.jsonl", policy=policy)
 
 
 def test_the_notebook_runs_and_every_function_is_listed():

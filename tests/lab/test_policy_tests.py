@@ -137,6 +137,7 @@ def test_json_has_a_line_for_each_test_and_the_terminal_gets_no_escapes():
         ("calls: [{tool: a, every: soon}], expect: []", "not a duration"),
         ("calls: [{times: 1000, calls: [{tool: a, times: 1000}]}], expect: []", "the limit is 200,000"),
         ("calls: [{tool: a, args: '{n}', times: 99, every: 400d}], expect: []", "2100"),
+        ("calls: [{tool: a, args: {page: {n}}, times: 9}], expect: []", "put it in quotes"),
         ("trace: lost.jsonl, expect: []", "lost.jsonl"),
     ],
 )

@@ -57,6 +57,8 @@ class Step(BaseModel, frozen=True, extra="forbid"):
             raise ValueError(f"a step has exactly one of: {', '.join(_OWN_KEYS)}")
         if stray := sorted(self.model_fields_set - _ANY_STEP - _OWN_KEYS[kinds[0]] - {kinds[0]}):
             raise ValueError(f"{stray[0]} means nothing beside {kinds[0]}; put it on a step that has a tool")
+        if _has_bare_placeholder([self.args, self.result]):
+            raise ValueError('YAML reads a bare {n} or {round} as a mapping; put it in quotes, as in "{n}"')
         return self
 
     @property
@@ -113,6 +115,12 @@ class Suite(BaseModel, frozen=True, extra="forbid"):
     version: Literal[1] = 1
     policy: Text
     tests: Annotated[list[Case], Field(min_length=1)]
+
+
+def _has_bare_placeholder(value: Any) -> bool:
+    if isinstance(value, dict):
+        return value in ({"n": None}, {"round": None}) or _has_bare_placeholder(list(value.values()))
+    return isinstance(value, list) and any(map(_has_bare_placeholder, value))
 
 
 def read_suite(file: YamlFile) -> Suite:

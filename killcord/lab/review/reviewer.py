@@ -2,14 +2,14 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from typing import Final
 
 from killcord.errors import KillcordError
 from killcord.home import Home
+from killcord.lab.inputs import PolicyLike, Trace, events_of, policy_of
 from killcord.lab.review.dead_rules import dead_rules
 from killcord.lab.review.gaps import Gap
 from killcord.lab.review.keys import operator_key, other_keys
@@ -21,8 +21,7 @@ from killcord.lab.review.usage import unused_names
 from killcord.log.protocol import Topic
 from killcord.operator import Overview, connect_to_read
 from killcord.operator.rollout import Deployed, deployed
-from killcord.policy import Policy, load_policy
-from killcord.records.events import Event
+from killcord.policy import Policy
 from killcord.records.keyring import Keyring
 
 _CHECKS: Final = (
@@ -37,23 +36,23 @@ _CHECKS: Final = (
 )
 
 
-def review(policy: Policy | str | Path = "default", events: Iterable[Event] | None = None) -> list[Gap]:
-    """A policy's gaps, the serious ones first. With `events`, its names are compared with real ones as well.
+def review(policy: PolicyLike = "default", trace: Trace | None = None) -> list[Gap]:
+    """A policy's gaps, the serious ones first. With a `trace`, its names are compared with real ones as well.
 
     >>> [(gap.name, gap.serious) for gap in review("default")]
     [('no-canary', False)]
     """
-    policy = _loaded(policy)
+    policy = policy_of(policy)
     gaps = [gap for check in _CHECKS for gap in check(policy)]
-    if events is not None:
+    if trace is not None:
         dead = {gap.name for gap in gaps if gap.serious}
-        gaps += [gap for gap in unused_names(policy, events) if gap.name not in dead]
+        gaps += [gap for gap in unused_names(policy, events_of(trace)) if gap.name not in dead]
     return _ordered(gaps)
 
 
 def review_deployment(
-    policy: Policy | str | Path = "default",
-    events: Iterable[Event] | None = None,
+    policy: PolicyLike = "default",
+    trace: Trace | None = None,
     *,
     url: str | None = None,
     agent_user: str | None = None,
@@ -62,8 +61,8 @@ def review_deployment(
 
     `agent_user` is the account that agents run as on this machine, which settles whether they can read a key.
     """
-    policy = _loaded(policy)
-    gaps = review(policy, events)
+    policy = policy_of(policy)
+    gaps = review(policy, trace)
     if os.environ.get("KILLCORD_FAIL_OPEN", "").lower() in ("1", "true", "yes"):
         problem = "KILLCORD_FAIL_OPEN is set, so an agent that is started from here runs on without a monitor."
         gaps.append(Gap("fails-open", problem, "Unset it; a longer `lease` rides out restarts.", serious=True))
@@ -104,10 +103,6 @@ def _in_force(current: Deployed, policy: Policy) -> Iterator[Gap]:
                 yield replace(gap, problem=f"In the policy in force: {gap.problem}")
     elif current.behind:
         yield Gap("not-in-force", f"{len(current.behind)} partitions still run another policy.", fix)
-
-
-def _loaded(policy: Policy | str | Path) -> Policy:
-    return policy if isinstance(policy, Policy) else load_policy(policy)
 
 
 def _ordered(gaps: list[Gap]) -> list[Gap]:

@@ -70,6 +70,8 @@ def tune(
     >>> tuning.policy.rules["drift"].baseline, tuning.is_confirmed
     ((3.0,), False)
     """
+    if not isinstance(policy, str | Path):
+        raise KillcordError("a tuned policy extends a preset or a file, so give tune its name or its path")
     budget, base = Budget.parse(false_alarms, fleet=fleet), load_policy(policy)
     if not 1 <= headroom <= 1000:
         raise KillcordError(f"headroom is a factor from 1 to 1000, such as 2, not {headroom:g}")
