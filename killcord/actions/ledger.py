@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Final, Self
 
 import sqlalchemy as sa
@@ -31,10 +31,11 @@ class Ledger:
     def __init__(self, address: str, *, create: bool = True) -> None:
         url = database.parse_address(address)
         self.name = database.name_of(url)
-        if (file := database.file_of(url)) and not file.exists():
-            if not create:
-                raise NoLedger(file)
-            file.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):  # the first transaction fails too, and says so
+            if (file := database.file_of(url)) and not file.exists():
+                if not create:
+                    raise NoLedger(file)
+                file.parent.mkdir(parents=True, exist_ok=True)
         self._engine = database.create_engine(url)
         self._now = now = database.CLOCKS[self._engine.dialect.name]
         self._free = ACTIONS.c.lease_until.is_(None) | (ACTIONS.c.lease_until < now)
@@ -52,7 +53,7 @@ class Ledger:
         self._move = ACTIONS.update().where(held).values(updated=now, lease_until=lease_until).returning(ACTIONS)
         self._send = self._move.values(acted=now)
         self._append = HISTORY.insert().values(ts=now)
-        with self._transaction() as connection:
+        with self._transaction("; check KILLCORD_LEDGER, and that this user may write there") as connection:
             migrate(connection)
 
     def __enter__(self) -> Self:
@@ -160,13 +161,13 @@ class Ledger:
         connection.execute(self._append, {**line, "note": note})
 
     @contextmanager
-    def _transaction(self) -> Iterator[sa.Connection]:
+    def _transaction(self, fix: str = "") -> Iterator[sa.Connection]:
         try:
             with self._engine.begin() as connection:
                 yield connection
         except sa.exc.SQLAlchemyError as error:
             cause = str(getattr(error, "orig", error)).partition("\n")[0]
-            raise LedgerError(f"cannot use the ledger at {self.name}: {cause}") from error
+            raise LedgerError(f"cannot use the ledger at {self.name}: {cause}{fix}") from error
 
 
 def _holding(record: ActionRecord, seconds: float | None) -> dict[str, Any]:

@@ -18,9 +18,13 @@ def require_sqlalchemy() -> None:
         raise LedgerError("the ledger of actions needs SQLAlchemy: pip install 'killcord[actions]'")
 
 
+def usual_ledger() -> str:
+    return os.environ.get("KILLCORD_LEDGER") or str(Home().path.absolute() / "ledger.db")
+
+
 def open_ledger(address: Path | str | None = None, *, create: bool = True) -> "Ledger":
     """The ledger at `address`, else at KILLCORD_LEDGER, else `ledger.db` in KILLCORD_HOME."""
-    address = str(address or os.environ.get("KILLCORD_LEDGER") or Home().path / "ledger.db")
+    address = str(address or usual_ledger())
     if not create and "://" not in address and not Path(address).expanduser().exists():
         raise NoLedger(address)
     require_sqlalchemy()

@@ -44,6 +44,7 @@ def run(
     """
     if sys.platform != "linux":
         raise KillcordError("only Linux lets `killcord run` find a process that has detached; run it in a container")
+    from killcord.actions.opening import usual_ledger
     from killcord.decoys import environment_of
     from killcord.enforce.front import fork_supervisor
     from killcord.enforce.launch import Launch, agent_environment, find_user
@@ -59,7 +60,12 @@ def run(
     home, url = Home(), chosen_url(url)
     trust = home.trust()
     signer = home.enforcer_signer() if honeypot or home.enforcer_key_file.exists() else None
-    ours = {"KILLCORD_AGENT": agent, "KILLCORD_URL": url, "KILLCORD_TRUST": trust.model_dump_json()}
+    ours = {
+        "KILLCORD_AGENT": agent,
+        "KILLCORD_URL": url,
+        "KILLCORD_TRUST": trust.model_dump_json(),
+        "KILLCORD_LEDGER": usual_ledger(),  # or its actions would go on another, which no rollback reads
+    }
     environment = agent_environment(os.environ) | environment_of(chosen_policy(policy), agent) | ours
     launch = Launch(command, environment, find_user(user) if user else None)
     routes = plan_routes(honeypot, url, share_port or ()) if honeypot else None

@@ -129,8 +129,9 @@ def test_a_bad_ledger_gets_one_line_with_no_password(tmp_path):
     needs.module("psycopg")
     (tmp_path / "notes.txt").write_text("not a database\n" * 100)
     closed = f"postgresql://ann:hunter2@127.0.0.1:{free_port()}/shop?password=hunter2"
-    for address in (closed, "mysql://ann:hunter2@db/shop", "sqlite://", "://", tmp_path / "notes.txt", tmp_path):
-        with pytest.raises(LedgerError, match="ledger") as failure:
+    files = (tmp_path / "notes.txt", tmp_path / "notes.txt" / "ledger.db", tmp_path)
+    for address in (closed, "mysql://ann:hunter2@db/shop", "sqlite://", "://", *files):
+        with pytest.raises(LedgerError, match=r"ledger.*check KILLCORD_LEDGER") as failure:
             open_ledger(address)
         assert "hunter2" not in str(failure.value)
         assert "\n" not in str(failure.value)

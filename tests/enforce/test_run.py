@@ -165,8 +165,12 @@ def test_the_environment_has_the_canaries_and_none_of_the_keys(embedded, supervi
     environment = json.loads(supervise(script).communicate()[0])
     assert environment["BACKUP_TOKEN"] == "tq7Xw2LmZ9rKd4Vb"
     ours = {name: value for name, value in environment.items() if name.startswith("KILLCORD_")}
-    trust = deployment.trust.model_dump_json()
-    assert ours == {"KILLCORD_AGENT": "billing", "KILLCORD_URL": deployment.url, "KILLCORD_TRUST": trust}
+    assert ours == {
+        "KILLCORD_AGENT": "billing",
+        "KILLCORD_URL": deployment.url,
+        "KILLCORD_TRUST": deployment.trust.model_dump_json(),
+        "KILLCORD_LEDGER": str(deployment.home.path / "ledger.db"),
+    }
 
 
 def test_the_agent_is_paused_while_the_monitor_is_silent(prepare, supervise):
