@@ -67,6 +67,12 @@ class Compensate:
     args: Hook | None = None
     """Returns its arguments. By default they are the same."""
 
+    def __post_init__(self) -> None:
+        if self.action is None and self.args is None:
+            raise KillcordError("Compensate() would do the same thing again; give it another action, or args=")
+        if not isinstance(self.action, Action | None) or not (self.args is None or callable(self.args)):
+            raise KillcordError("Compensate takes an action that is declared with @action, and args=, a function")
+
 
 @dataclass(frozen=True)
 class ByHand:
@@ -85,6 +91,7 @@ class Irreversible:
 Undo = Hook | Compensate | ByHand | Irreversible
 Verify = Callable[..., Found | Awaitable[Found]]
 
+_ROLES: Final = ("compute", "effect", "read", "precondition", "verify")
 _UNDO_KINDS: Final[dict[type, UndoKind]] = {Compensate: "compensate", ByHand: "by-hand", Irreversible: "never"}
 
 
@@ -113,6 +120,11 @@ class Action:
             raise KillcordError(f"{self.name}: undo is a function, Compensate(...), ByHand(...) or Irreversible(...)")
         if self.verify is None and (self.compute is None or self.undo_kind == "direct"):
             raise KillcordError(f"{self.name} needs verify=, a function that reads the target again")
+        for role in _ROLES:
+            if not ((hook := getattr(self, role)) is None or callable(hook)):
+                raise KillcordError(f"{self.name}: its {role} must be a function, and is {shorten(repr(hook))}")
+        if not isinstance(self.retry, Retry):
+            raise KillcordError(f"{self.name}: write retry=Retry(attempts=...)")
         if not (0 <= self.settle <= 3600 and self.max_conflicts >= 1):
             raise KillcordError(f"{self.name}: settle is from 0 to 3600 seconds, and max_conflicts 1 or more")
 
@@ -123,7 +135,7 @@ class Action:
     @property
     def hooks(self) -> dict[str, Hook]:
         undo = self.undo.args if isinstance(self.undo, Compensate) else self.undo
-        named = {name: getattr(self, name) for name in ("compute", "effect", "read", "precondition", "verify")}
+        named = {name: getattr(self, name) for name in _ROLES}
         return {name: hook for name, hook in {**named, "undo": undo}.items() if callable(hook)}
 
     def intent(self, args: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,10 +144,11 @@ class Action:
         defaults = {name: it.default for name, it in signature.parameters.items() if it.default is not it.empty}
         intent: dict[str, Any] = as_stored({**defaults, **args}, f"the arguments of {self.name}")
         for role, hook in self.hooks.items():
-            try:
-                inspect.signature(hook).bind(None, **intent)
-            except TypeError as error:
-                raise KillcordError(f"{self.name}: its {role} is called as (step, **args): {error}") from None
+            _check_call(f"{self.name}: its {role} is called as (step, **args)", hook, [None], intent)
+        if callable(self.approval):
+            _check_call(f"{self.name}: its approval is called as (**args)", self.approval, [], intent)
+        if isinstance(self.undo, Compensate) and self.undo.action and self.undo.args is None:
+            self.undo.action.intent(intent)
         self.review(intent)
         return intent
 
@@ -149,6 +162,13 @@ class Action:
             raise KillcordError(f"{self.name} cannot be undone, so {self.undo.target!r} must be a line to retype")
         warning = f"{self.name} cannot be undone"
         return Review(reason=shorten(f"{warning}; {reason}", 1000) if reason else warning, target=target)
+
+
+def _check_call(how: str, function: Callable[..., Any], first: list[None], args: Mapping[str, Any]) -> None:
+    try:
+        inspect.signature(function).bind(*first, **args)
+    except TypeError as error:
+        raise KillcordError(f"{how}: {error}") from None
 
 
 class Options(TypedDict, total=False):

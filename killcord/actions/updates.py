@@ -59,7 +59,6 @@ async def compare(job: Job) -> Found:
     """The verification of an update that has none of its own: what can be told from the value and its ETag."""
     record = job.record
     value, etag = await read(job)
-    ours = isinstance(record.result, str) and record.result != record.etag
     if record.state is State.UNDOING:
         return Found.WRONG if etag == record.result else Found.NOTHING if value == record.value else Found.UNKNOWN
     if record.state is State.IN_FLIGHT:
@@ -69,7 +68,7 @@ async def compare(job: Job) -> Found:
         return Found.RIGHT
     if etag == record.etag:
         return Found.NOTHING
-    if not ours:
+    if not _names_new_version(record):
         return Found.UNKNOWN
     # A later write hides this one, and the version that the target said it made is all the evidence there is.
     return Found.WRONG if etag == record.result else Found.RIGHT
@@ -80,6 +79,12 @@ def restoring(job: Job) -> Step:
     step = job.step(etag=job.record.result, draft=job.record.value)
     step.key = step.undo_key
     return step
+
+
+def _names_new_version(record: ActionRecord) -> bool:
+    """Whether the write returned another ETag like the one read, and not the response or its body."""
+    form = r'"[^"]+"' if str(record.etag).startswith('"') else r'[^"\s]+'
+    return isinstance(record.result, str) and record.result != record.etag and bool(re.fullmatch(form, record.result))
 
 
 def _shows_change(record: ActionRecord, value: Any) -> bool:

@@ -8,6 +8,7 @@ from actions.people import answer, in_background, next_hold, notices, one_databa
 
 from killcord import Killed, Refused
 from killcord.actions import (
+    Compensate,
     Found,
     KeyReused,
     NeedsReview,
@@ -260,13 +261,31 @@ def test_sync_hooks_run_on_the_callers_thread_even_inside_a_loop(runner):
         (bank.wire, {"to": "", "amount": 1}, "k", "a line to retype"),
         (replace(bank.transfer, undo=lambda step: None), TO_BOB, "k", "its undo is called as"),
         (bank.booked, TO_BOB, "k", "booked is not an action"),
+        (replace(bank.transfer, undo=Compensate(bank.take)), TO_BOB, "k", "take: its compute is called as"),
+        (replace(bank.transfer, approval=lambda step, **_: "why"), TO_BOB, "k", r"approval is called as \(\*\*args"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_mistake_is_refused_before_anything_is_recorded(runner, ledger, declared, args, key, message):
     with pytest.raises(KillcordError, match=message):
         runner.run(declared, args, key=key)
     assert ledger.latest() == bank.writes() == []
+
+
+@pytest.mark.parametrize(
+    ("declare", "message"),
+    [
+        (Compensate, "the same thing again"),
+        (lambda: Compensate(bank.reverse), "declared with @action"),
+        (lambda: Compensate(args={"amount": -100}), "a function"),
+        (lambda: replace(bank.transfer, precondition=False), "its precondition must be a function"),
+        (lambda: replace(bank.transfer, retry=5), "retry=Retry"),
+    ],
+    ids=range(5),
+)
+def test_a_declaration_that_would_protect_nothing_is_refused(declare, message):
+    with pytest.raises(KillcordError, match=message):
+        declare()
 
 
 @one_database

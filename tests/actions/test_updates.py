@@ -144,6 +144,15 @@ def test_a_200_without_the_right_value_is_rolled_back(runner, fault):
 
 
 @one_database
+@pytest.mark.parametrize("returned", [object(), "", "OK", 'W/"v2"', None], ids=range(5))
+def test_a_wrong_value_is_not_committed_when_the_write_returns_no_etag(runner, returned):
+    bank.fail("tenfold")
+    careless = replace(bank.take, effect=lambda step, count: bank.write_stock(step, count) and returned)
+    with pytest.raises(NeedsReview, match="may or may not"):
+        runner.run(careless, {"count": 2}, key="k")
+
+
+@one_database
 def test_undoing_an_update_keeps_what_others_wrote_since(runner, box, ledger):
     runner.run(bank.take, {"count": 2}, key="k")
     put(cards=10)
