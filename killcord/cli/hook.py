@@ -89,29 +89,29 @@ def remove(project: Project = False) -> None:
     paths = [project_settings(Path.cwd())] + ([] if project else [user_settings()])
     found = [settings for settings in map(Settings, paths) if settings.has_hook]
     for settings in found:
+        monitor = settings.monitor
         settings.remove()
         settings.save()
         say(f"Removed the hook from {settings.path}")
+        if monitor and launch.stop(monitor[1]):
+            say("Stopped its monitor.")
     if not found:
         say(f"The hook is not in {' or '.join(map(str, paths))}")
-    elif launch.stop(Home().path):
-        say("Stopped its monitor.")
 
 
 @app.command("start")
-def start_monitor(url: Url = None) -> None:
+def start_monitor() -> None:
     """Start the hook's monitor now, as when you want to lift a kill after a reboot.
 
     Example:
       killcord hook start
     """
-    url, home = _http_url(url), Home()
-    if not _is_local(url):
-        raise KillcordError(f"the hook starts a monitor only at a plain HTTP address on this machine, and not {url}")
-    home.trust()
+    if not (monitor := _installed_monitor()):
+        raise KillcordError("no hook here starts a monitor; run `killcord hook install`, or `killcord serve`")
+    url, home = monitor
     try:
         if not launch.is_listening(url):
-            launch.start(home.path.resolve(), url)
+            launch.start(home, url)
     except Unanswered as error:
         raise KillcordError(str(error)) from None
     say(f"The monitor is at {url}")
@@ -124,7 +124,13 @@ def stop_monitor() -> None:
     Example:
       killcord hook stop
     """
-    say("Stopped the hook's monitor." if launch.stop(Home().path) else "The hook has no monitor running.")
+    home = monitor[1] if (monitor := _installed_monitor()) else Home().path
+    say("Stopped the hook's monitor." if launch.stop(home) else "The hook has no monitor running.")
+
+
+def _installed_monitor() -> tuple[str, Path] | None:
+    """From the hook's own command, as this shell may name another deployment."""
+    return Settings(project_settings(Path.cwd())).monitor or Settings(user_settings()).monitor
 
 
 def _http_url(given: str | None) -> str:

@@ -21,7 +21,7 @@ from killcord.traces.names import project_name
 from support import needs
 from support.api import bearer
 from support.deployment import run_cli
-from support.ops import ok, rows
+from support.ops import ok, refusal, rows
 from support.waiting import free_port, until
 
 
@@ -142,6 +142,18 @@ def test_the_page(claude):
     assert "shop was killed" in printed[3]
     assert printed[4] == "Stopped the hook's monitor.\n"
     assert json.loads(claude.settings.read_text()) == {}
+
+
+def test_start_stop_and_remove_find_the_monitor_from_a_shell_with_another_deployment(claude, monkeypatch):
+    assert "killcord hook install" in refusal(run_cli("hook", "start"))
+    claude.install()
+    url = os.environ["KILLCORD_URL"]
+    monkeypatch.setenv("KILLCORD_HOME", str(claude.project / "other"))
+    monkeypatch.setenv("KILLCORD_URL", f"http://127.0.0.1:{free_port()}")
+    for command in ("stop", "remove"):
+        assert url in ok(run_cli("hook", "start"))
+        assert "Stopped" in ok(run_cli("hook", command))
+        assert not launch.is_listening(url)
 
 
 def test_events_that_claude_code_produced(claude, embedded):

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final
 
@@ -50,8 +51,16 @@ class Settings:
 
     @property
     def has_hook(self) -> bool:
-        events = self._document.get("hooks", {}).values()
-        return any(_is_ours(hook) for groups in events for group in groups for hook in group.get("hooks", []))
+        return bool(self._commands())
+
+    @property
+    def monitor(self) -> tuple[str, Path] | None:
+        """The address and the home of the monitor that the installed hook starts."""
+        for command in self._commands():
+            with suppress(ValueError, KeyError):  # the user may have edited it
+                options = dict(word.split("=", 1) for word in shlex.split(command) if word.startswith("--"))
+                return options["--url"], Path(options["--home"])
+        return None
 
     @property
     def disables_hooks(self) -> bool:
@@ -87,6 +96,10 @@ class Settings:
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+
+    def _commands(self) -> list[str]:
+        groups = (group for groups in self._document.get("hooks", {}).values() for group in groups)
+        return [str(hook["command"]) for group in groups for hook in group.get("hooks", []) if _is_ours(hook)]
 
 
 def _is_sound(document: Any) -> bool:
