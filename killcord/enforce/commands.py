@@ -51,6 +51,8 @@ class CommandFile(BaseModel, frozen=True, extra="forbid"):
 class Commands:
     """Only a name that `running` has printed ever reaches a command, never one taken from a kill."""
 
+    finds_agents_by = "that the `running` script prints its name"
+
     def __init__(self, file: CommandFile, name: str | None = None) -> None:
         self.file = file
         self.name = f"commands:{name or socket.gethostname()}"

@@ -55,6 +55,7 @@ class Enforcer:
         self._operator, self._patience = operator, patience
         self._cases: dict[str, Case] = {}
         self._foreseen: set[tuple[str, str]] = set()
+        self._has_looked = False
         self._pool = ThreadPoolExecutor(_AGENTS_AT_ONCE, "killcord-enforce")
 
     @property
@@ -69,6 +70,9 @@ class Enforcer:
         """One pass. Steps run in the background and before any report, so nothing slow delays another agent's kill."""
         self._collect()
         workloads = self.target.survey({*self.journal.open, *self._cases})
+        if not (workloads or self._has_looked):
+            _log.warning("No agent was found. If one is running, check %s.", self.target.finds_agents_by)
+        self._has_looked = True
         plans = {agent: plan for agent, workload in workloads.items() if (plan := self._plan(agent, workload))}
         if self._operator is None:
             self._foresee(plans)

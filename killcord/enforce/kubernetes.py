@@ -20,6 +20,8 @@ _CILIUM_NEEDS: Final = (
 
 
 class Kubernetes:
+    finds_agents_by = f"--context, --namespace and its pods' {AGENT} label"
+
     def __init__(self, cluster: Cluster, namespaces: Sequence[str] = (), name: str | None = None) -> None:
         for namespace in namespaces:
             if not _NAMESPACE.fullmatch(namespace):

@@ -37,7 +37,6 @@ def plan_routes(honeypot: str, url: str, shared_ports: Iterable[int] = ()) -> Ro
 class Network:
     def __init__(self, namespace: int, link: Link, routes: Routes) -> None:
         self.namespace, self.link, self.routes = namespace, link, routes
-        self.quarantined = False
 
     def quarantine(self) -> None:
         """Returns once a request from inside, addressed elsewhere, has been answered by the honeypot."""
@@ -65,7 +64,6 @@ class Network:
 
     def _switch(self, *, quarantined: bool) -> None:
         _run("nft", "-f", "-", script=firewall.host_rules(self.link, self.routes, quarantined=quarantined))
-        self.quarantined = quarantined
         # Once closed, a pooled connection is replaced before its next use, and no reader waits for ever. Not every
         # kernel can close them, and the firewall has cut them anyway.
         with suppress(KillcordError):

@@ -40,6 +40,9 @@ class Workload(Protocol):
 
 
 class Target(Protocol):
+    finds_agents_by: str
+    """What to check when a survey is empty. A mistake there would leave every kill undone, and fail nothing."""
+
     @property
     def name(self) -> str: ...
 

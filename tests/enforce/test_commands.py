@@ -167,6 +167,16 @@ def test_an_agent_that_is_still_running_is_a_failure(box, host, enforcer_of, rep
     assert [(report.action, report.reason) for report in reports_on(box.log)] == [("failed", reason)]
 
 
+def test_an_enforcer_that_finds_no_agent_says_so_once(box, host, enforcer_of, caplog):
+    host.run("billing")
+    box.kill("billing")
+    enforcer = enforcer_of(host.target(running="true"))
+    for _ in range(2):
+        settle(enforcer)
+    [warning] = caplog.messages
+    assert warning.endswith("check that the `running` script prints its name.")
+
+
 def test_a_listing_that_fails_is_not_taken_for_an_empty_one(box, host, enforcer_of, actions):
     box.kill("billing")
     with pytest.raises(KillcordError, match=r"cannot list the running agents: the command took over 0\.1 s"):
