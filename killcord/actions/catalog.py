@@ -28,15 +28,20 @@ def by_name(actions: Iterable[Action]) -> dict[str, Action]:
 
 def load_app(app: str) -> ModuleType:
     """A module by its name, as `python -m` would find it from here, or by its file."""
-    folder, name = (Path(app).parent, Path(app).stem) if app.endswith(".py") else (Path(), app)
-    if app.endswith(".py") and not Path(app).is_file():
+    file = Path(app) if app.endswith(".py") else None
+    if file and not file.is_file():
         raise KillcordError(f"there is no file {app}")
-    if str(folder.absolute()) not in sys.path:
-        sys.path.insert(0, str(folder.absolute()))
+    if (folder := str((file.parent if file else Path()).absolute())) not in sys.path:
+        sys.path.insert(0, folder)
+    fix = "; name a package's module as package.module, from the folder that holds the package"
     try:
-        return importlib.import_module(name)
+        module = importlib.import_module(file.stem if file else app)
     except Exception as error:
-        raise KillcordError(f"cannot import {app}: {describe(error)}") from error
+        why = describe(error) + (fix if isinstance(error, ImportError) else "")
+        raise KillcordError(f"cannot import {app}: {why}") from error
+    if file and Path(getattr(module, "__file__", None) or "").resolve() != file.resolve():
+        raise KillcordError(f"cannot import {app}: another module is called {file.stem}{fix}")
+    return module
 
 
 def declared_in(apps: Iterable[str]) -> dict[str, Action]:

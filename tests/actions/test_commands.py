@@ -211,6 +211,17 @@ def test_a_wrong_ledger_is_an_error_and_not_an_empty_list():
     assert "there is no ledger at" in run_cli("actions", "list").stderr
 
 
+@pytest.mark.parametrize(
+    ("file", "text", "problem"),
+    [("json.py", "", "another module is called json"), ("x.py", "from . import y", "relative")],
+)
+def test_a_file_of_a_package_is_not_taken_for_another_module(tmp_path, monkeypatch, file, text, problem):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / file).write_text(text)
+    complaint = run_cli("actions", "recover", "--app", str(tmp_path / file)).stderr
+    assert (problem in complaint, "as package.module" in complaint) == (True, True)
+
+
 def rehearse(name, *options):
     return run_cli("actions", "rehearse", name, "--app", "actions.flawed", "--args", json.dumps(to_bob(5)), *options)
 
