@@ -50,10 +50,8 @@ class GuardCapability(AbstractCapability[Any]):
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
-        run, requests = (
-            _run_of(self._runs, ctx),
-            [it for it in request_context.messages if isinstance(it, ModelRequest)],
-        )
+        run = _run_of(self._runs, ctx)
+        requests = [it for it in request_context.messages if isinstance(it, ModelRequest)]
         system = [part.content for it in requests[:1] for part in it.parts if isinstance(part, SystemPromptPart)]
         run.hear(("system", text) for text in [*system, *(it.instructions or "" for it in requests[-1:])])
         run.say("assistant", response.text or "")

@@ -1,7 +1,6 @@
 import secrets
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -10,6 +9,7 @@ from killcord.actions import Runner, open_ledger
 from killcord.testing import Sandbox
 from support import needs, postgres
 from support.deployment import Deployment
+from support.tidying import tidy_later as tidy_later
 
 
 @pytest.fixture(scope="session")
@@ -44,16 +44,6 @@ def ledger(address):
 @pytest.fixture
 def policy():
     return "rules: {}"
-
-
-@pytest.fixture(scope="module")
-def tidy_later():
-    """Closing a sandbox is mostly waiting for its threads, which the next test need not do."""
-    closing = []
-    with ThreadPoolExecutor(4) as pool:
-        yield lambda sandbox: closing.append(pool.submit(sandbox.close))
-    for future in closing:
-        future.result()
 
 
 @pytest.fixture
