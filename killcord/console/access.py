@@ -9,7 +9,7 @@ from typing import Final
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from killcord.server.access import is_loopback
+from killcord.server.access import names_loopback
 
 _POLICY: Final = (
     "default-src 'none'",
@@ -39,7 +39,7 @@ def gate(token: str) -> Middleware:
 
     @web.middleware
     async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if not _names_loopback(request):
+        if not names_loopback(request):
             raise web.HTTPForbidden(text="the console answers only to a loopback address")
         origin = f"http://{request.host}"
         if request.headers.get("Origin", origin) != origin:
@@ -54,11 +54,3 @@ def gate(token: str) -> Middleware:
 
 async def harden(_request: web.Request, response: web.StreamResponse) -> None:
     response.headers.update(_HEADERS)
-
-
-def _names_loopback(request: web.Request) -> bool:
-    """A site that points its own name here would otherwise be the same origin. Any port will do, for a tunnel."""
-    try:
-        return is_loopback(request.url.host or "")
-    except ValueError:
-        return False

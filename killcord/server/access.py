@@ -64,7 +64,7 @@ class Access:
         """Any web page can send to a loopback port, and with a rebound name it can read the answer too."""
         if "Origin" in request.headers:
             raise web.HTTPForbidden(text="this API does not serve web pages")
-        if not self._needs_identity and not is_loopback(request.url.host or ""):
+        if not self._needs_identity and not names_loopback(request):
             raise web.HTTPForbidden(text="use a loopback address, or start the server with --require-identity")
 
     def identify(self, request: web.Request) -> Caller:
@@ -91,6 +91,11 @@ class Access:
 
     def _key_holder(self, raw: bytes) -> Caller:
         envelope = parse_envelope(raw)
+        if envelope.key not in self.keyring.keys:
+            raise KillcordError(
+                f"this deployment does not trust the key {envelope.key};"
+                " check KILLCORD_URL and KILLCORD_HOME, or have an operator add it with: killcord keys add"
+            )
         shown = self.keyring.open(envelope)
         if not isinstance(shown, Pass) or abs(time.time() - shown.ts) > _PASS_LIFE:
             raise KillcordError("that pass is out of date; check this machine's clock")
@@ -102,6 +107,14 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def names_loopback(request: web.Request) -> bool:
+    """A site that points its own name here would otherwise be the same origin. Any port will do, for a tunnel."""
+    try:
+        return is_loopback(request.url.host or "")
+    except ValueError:
+        return False
 
 
 def unauthorized(why: str = _ENROLL) -> web.HTTPUnauthorized:

@@ -15,6 +15,7 @@ from killcord.server.access import Caller
 from killcord.server.bodies import Body, Question, Report, Saying
 from killcord.server.gateway import GATEWAY
 from killcord.server.inquiry import Inquiry
+from killcord.traces.shapes import decoded
 
 _Body = TypeVar("_Body", bound=Body)
 
@@ -71,8 +72,10 @@ def _parse(raw: bytes, kind: type[_Body], payload: str) -> tuple[_Body, bool]:
         raise web.HTTPBadRequest(text=f"the body is not JSON: {error}") from None
     if not isinstance(fields, dict):
         raise web.HTTPBadRequest(text="the body must be one JSON object")
-    copy = snapshot(fields.get(payload))
+    # Models' APIs give arguments as a string of JSON, in which neither `deny` nor `privacy` would find a name.
+    copy = snapshot(decoded(fields.get(payload)) if payload == "args" else fields.get(payload))
+    given = {name: value for name, value in (fields | {payload: copy.value}).items() if value is not None}
     try:
-        return kind.model_validate(fields | {payload: copy.value}), copy.whole
+        return kind.model_validate(given), copy.whole
     except ValidationError as error:
         raise web.HTTPBadRequest(text=first_problem(error)) from None

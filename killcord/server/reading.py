@@ -5,9 +5,10 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from functools import lru_cache
 from itertools import islice
-from typing import Final
+from typing import Annotated, Final
 
 from aiohttp import web
+from pydantic import Field, TypeAdapter
 from pydantic_core import from_json, to_json
 
 from killcord.log.control import answers_another
@@ -22,13 +23,14 @@ _BATCH: Final = 200
 _MAX_BACKLOG: Final = 5000
 _KEEPALIVE: Final = 15
 _SMALL: Final = 4096
+_SINCE: Final = TypeAdapter[float](Annotated[float, Field(gt=-1e12, lt=1e12)])
 
 
 @routes.get(f"/v1/{_TOPIC}/offsets")
 async def get_offsets(request: web.Request) -> web.Response:
     gateway, topic = _open(request)
     try:
-        since = float(request.query["since"]) if "since" in request.query else None
+        since = _SINCE.validate_python(request.query["since"]) if "since" in request.query else None
     except ValueError:
         raise web.HTTPBadRequest(text="since is a number of seconds since 1970") from None
     return web.json_response(await asyncio.to_thread(gateway.log.offsets, topic, since=since))

@@ -167,6 +167,13 @@ def test_what_javascript_and_windows_send_is_understood(embedded):
     assert exchange(embedded().url, "/v1/calls", body)[0] == 200
 
 
+def test_arguments_in_a_string_of_json_are_seen_by_deny_and_privacy(embedded):
+    live = embedded(DENY % "refuse" + "\nprivacy: {args: [pin]}")
+    assert attempt(live, args='{"to": "secrets@example.com"}') == "refuse mailbox"
+    assert attempt(live, args='{"to": "ann@example.com", "pin": "open sesame"}', hold_wait=None) == "ran"
+    assert "sesame" not in str(logged(live))
+
+
 def test_a_bad_question_gets_its_reason_and_is_not_counted(embedded):
     live = embedded()
     bodies = {

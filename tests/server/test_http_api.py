@@ -91,7 +91,13 @@ def test_web_pages_are_turned_away(embedded):
     live = embedded()
     assert request(live, "/v1/events", EVENT, Origin="https://example.com")[0] == 403
     assert request(live, "/v1/alerts", Host="rebound.example")[0] == 403
+    assert request(live, "/v1/alerts", Host="a:b:c")[0] == 403
     assert request(live, "/v1/alerts")[0] == 200
+
+
+def test_a_time_that_is_no_number_is_turned_away(embedded):
+    live = embedded()
+    assert {request(live, f"/v1/alerts/offsets?since={it}")[0] for it in ("1h", "nan", "inf", "1e300")} == {400}
 
 
 def test_each_role_reads_only_its_topics(embedded):
