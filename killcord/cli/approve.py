@@ -74,11 +74,11 @@ def deny(
 
 
 def _list(url: str | None, *, as_json: bool) -> None:
-    from killcord.home import Home
-    from killcord.operator import approvals, connect_to_read
+    from killcord.cli.reach import reach_deployment
+    from killcord.operator import approvals
 
-    with closing(connect_to_read(url)) as log:
-        holds = approvals.waiting_holds(log, Home().trust())
+    with reach_deployment(url) as (log, trust):
+        holds = approvals.waiting_holds(log, trust)
     for hold in holds:
         if as_json:
             say_json(hold.model_dump(mode="json", exclude={"link"}))

@@ -1,7 +1,6 @@
 """killcord audit"""
 
 import time
-from contextlib import closing
 from typing import Annotated, Final
 
 import typer
@@ -39,12 +38,11 @@ def audit(
         context.obj = (url, as_json)
         return
     from killcord.audit import search
-    from killcord.cli.reach import reach_log
-    from killcord.home import Home
+    from killcord.cli.reach import reach_deployment
 
     start, end = (None if it is None else moment(it) for it in (since, until))
-    trust, problems = Home().trust(), list[str]()
-    with closing(reach_log(url, Topic.AUDIT)) as log:
+    problems: list[str] = []
+    with reach_deployment(url, Topic.AUDIT) as (log, trust):
         found = search(
             log,
             trust,
@@ -77,12 +75,11 @@ def verify(context: typer.Context, as_json: AsJson = False, url: Url = None) -> 
       killcord audit verify
     """
     from killcord import audit
-    from killcord.cli.reach import reach_log
-    from killcord.home import Home
+    from killcord.cli.reach import reach_deployment
 
-    trust, (outer_url, outer_json) = Home().trust(), context.obj
+    outer_url, outer_json = context.obj
     given_here = context.get_parameter_source("url").name == "COMMANDLINE"  # type: ignore[union-attr]
-    with closing(reach_log(url if given_here else outer_url, Topic.AUDIT)) as log:
+    with reach_deployment(url if given_here else outer_url, Topic.AUDIT) as (log, trust):
         result = audit.verify(log, trust)
     if as_json or outer_json:
         say_json(result.model_dump(mode="json"))

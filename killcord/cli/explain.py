@@ -3,7 +3,6 @@
 import json
 import shlex
 from collections.abc import Iterator
-from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -31,13 +30,11 @@ def explain(
       killcord explain k-7f3a
       killcord explain b-41d07c2e9a6f3b58 --calls 100 --json
     """
-    from killcord.cli.reach import reach_log
-    from killcord.home import Home
+    from killcord.cli.reach import reach_deployment
     from killcord.log.protocol import Topic
     from killcord.operator import explanations
 
-    trust = Home().trust()
-    with closing(reach_log(url, Topic.EVENTS)) as log:
+    with reach_deployment(url, Topic.EVENTS) as (log, trust):
         explanation = explanations.explain(log, trust, wanted, steps=calls)
     if as_json:
         say_json(explanation.model_dump(mode="json"))

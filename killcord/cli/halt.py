@@ -13,7 +13,7 @@ from killcord.cli.reach import reach_operator
 from killcord.cli.terminal import say
 from killcord.errors import KillcordError
 from killcord.log.protocol import Topic
-from killcord.operator import KillView, Operator, Overview
+from killcord.operator import Operator, Overview
 from killcord.records.control import Kill
 
 Agent = Annotated[str, typer.Argument(help="The agent's name.", show_default=False)]
@@ -75,7 +75,7 @@ def revive(
     """Lift one kill or quarantine. Live agents carry on without a restart.
 
     Example:
-      killcord revive billing --kill k-7f3a --reason "a retry storm" --changed "capped retries at 3"
+      killcord revive billing --kill k-7f3a90d2c41be865 --reason "a retry storm" --changed "capped retries"
     """
     operator = reach_operator(url)
     with closing(operator.log):
@@ -108,24 +108,22 @@ def revive_command(agent: str, kill_id: str) -> str:
     return f"killcord revive {options} -- {name}" if agent.startswith("-") else f"killcord revive {name} {options}"
 
 
+def did_you_mean(agent: str, overview: Overview) -> str:
+    return "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(agent, overview.statuses, n=1))
+
+
 def _report(operator: Operator, order: Kill, wait: float) -> None:
     overview, deadline = Overview.load(operator.log, operator.trust), time.monotonic() + wait
-    views = _views(overview, order)
-    while any(view.state == "requested" for view in views) and time.monotonic() < deadline:
+    while (view := overview.kill_view(order, overview.covered(order))).waiting_for and time.monotonic() < deadline:
         time.sleep(0.05)
         overview.update(Topic.STATUS, operator.log.read(Topic.STATUS, overview.positions[Topic.STATUS]))
-        views = _views(overview, order)
-    if not views:
-        near = difflib.get_close_matches(order.agent, overview.statuses, n=1)
-        say("No such agent has reported; this will stop one that does." + (f" Did you mean {near[0]}?" if near else ""))
-    elif waiting := sum(len(view.waiting_for) for view in views):
-        say(f"Requested. Guards that have not confirmed yet: {waiting}. Follow it with: killcord status")
+    if not overview.covered(order):
+        say(f"No such agent has reported; this will stop one that does.{did_you_mean(order.agent, overview)}")
+    elif view.waiting_for:
+        say(f"Requested. Guards that have not confirmed yet: {len(view.waiting_for)}. Follow it with: killcord status")
+    elif view.confirmed_by:
+        say(f"Confirmed by {view.confirmed_by:,} guard{'s' * (view.confirmed_by > 1)}.")
     else:
-        say("Confirmed: no live guard is left to answer.")
-    if in_flight := [tool for view in views for tool in view.in_flight]:
-        say(f"Calls that had already started: {', '.join(in_flight[:20])}")
-
-
-def _views(overview: Overview, order: Kill) -> list[KillView]:
-    agents = (overview.view(name) for name in overview.statuses if order.glob or name == order.agent)
-    return [view for agent in agents for view in (*agent.kills, *agent.stops) if view.id == order.id]
+        say("It has no live guard. Calls that ask are refused; an agent that never asks needs a supervisor to end it.")
+    if view.in_flight:
+        say(f"Calls that had already started: {', '.join(view.in_flight[:20])}")

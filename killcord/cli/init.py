@@ -1,10 +1,12 @@
 """`killcord init`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Final
 
 import typer
 
+from killcord.cli.keys import new_passphrase
 from killcord.cli.options import POLICY_FILE
 from killcord.cli.terminal import say
 from killcord.errors import KillcordError
@@ -45,15 +47,20 @@ def init(
     home = Home()
     if had_keys := home.exists:
         home.trust()
-    else:
-        secret = typer.prompt("Passphrase", hide_input=True, confirmation_prompt=True) if passphrase else None
-        home.init(passphrase=secret)
-    if not (had_policy := policy_file.exists()):
+    if had_keys and passphrase:
+        raise KillcordError(f"{home.path} has its keys already; protect yours with: killcord keys passphrase")
+    secret = new_passphrase() if passphrase else None
+    # The policy goes first: after a failure here, a second run would not say where the operator's key is.
+    if not (had_policy := policy_file.is_file()):
         policy_file.write_text(_POLICY.format(preset=preset), encoding="utf-8")
+    if not had_keys:
+        home.init(passphrase=secret)
     say(f"{'Kept' if had_policy else 'Wrote'} the policy: {policy_file}")
+    if had_policy and preset != "default":
+        say(f"  To use the preset, put this line in it: extends: {preset}")
     say(f"{'Kept' if had_keys else 'Made'} the deployment's keys: {home.path}")
     say(f"  Agents need only {home.trust_file.name} from there.")
     if not had_keys:
         say(f"Made the operator's key: {home.operator_key_file}")
         say("  It alone can lift a kill. Back it up, and keep it where agents cannot read it.")
-    say("Next: killcord serve")
+    say("Next: killcord serve" + ("" if policy_file == POLICY_FILE else f" --policy {shlex.quote(str(policy_file))}"))

@@ -28,11 +28,10 @@ def list_keys(as_json: AsJson = False, url: Url = None) -> None:
     Example:
       killcord keys list
     """
-    from killcord.cli.reach import reach_log
+    from killcord.cli.reach import reach_deployment
     from killcord.operator import keys
 
-    trust = Home().trust()
-    with closing(reach_log(url)) as log:
+    with reach_deployment(url) as (log, trust):
         views = keys.list_keys(log, trust)
     for key in views:
         if as_json:
@@ -52,10 +51,10 @@ def new(
     Example:
       killcord keys new ~/.config/killcord/ann.key --passphrase
     """
-    signer = Signer.generate("")
-    write_key(file, signer, _new_passphrase() if protect else None)
+    signer, path = Signer.generate(""), file.expanduser().absolute()
+    write_key(path, signer, new_passphrase() if protect else None)
     say(signer.public_key("operator", "").key)
-    complain(f"have an operator run `killcord keys add NAME` with that line, and set KILLCORD_OPERATOR_KEY={file}")
+    complain(f"have an operator run `killcord keys add NAME` with that line, and set KILLCORD_OPERATOR_KEY={path}")
 
 
 @app.command()
@@ -93,7 +92,7 @@ def rotate(reason: Reason, role: Role = "operator", url: Url = None) -> None:
     with closing(operator.log):
         if role == "operator":
             path = home.operator_key_file
-            passphrase = _new_passphrase() if b"ENCRYPTED" in path.read_bytes() else None
+            passphrase = new_passphrase() if b"ENCRYPTED" in path.read_bytes() else None
             fresh = keys.rotate_own_key(operator, path, url, reason=reason, passphrase=passphrase)
             say(f"{path} now holds {fresh.key_id}, and {operator.signer.key_id} is revoked.")
         else:
@@ -138,7 +137,7 @@ def passphrase(remove: Annotated[bool, typer.Option("--remove", help="Leave it u
     from killcord.operator import keys
 
     home = Home()
-    keys.set_passphrase(home.operator_key_file, home.operator_signer(), None if remove else _new_passphrase())
+    keys.set_passphrase(home.operator_key_file, home.operator_signer(), None if remove else new_passphrase())
     say(f"{home.operator_key_file} has {'no' if remove else 'a new'} passphrase.")
 
 
@@ -163,7 +162,7 @@ def enroll(
         say(f"KILLCORD_{name}={shlex.quote(value)}")
 
 
-def _new_passphrase() -> str:
+def new_passphrase() -> str:
     if chosen := os.environ.get("KILLCORD_NEW_PASSPHRASE"):
         return chosen
     if not sys.stdin.isatty():

@@ -1,5 +1,6 @@
 """The `killcord` command."""
 
+import difflib
 import importlib
 import io
 import os
@@ -68,6 +69,13 @@ COMMANDS: Final = {
 class LazyCommands(TyperGroup):
     def list_commands(self, ctx: Any) -> list[str]:
         return [name for commands in COMMANDS.values() for name in commands]
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        """Typer suggests only commands that are loaded."""
+        names = self.list_commands(ctx)
+        if args[0] not in names and (near := difflib.get_close_matches(args[0], names, n=1)):
+            ctx.fail(f"No such command {args[0]!r}. Did you mean {near[0]!r}?")
+        return super().resolve_command(ctx, args)
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         heading = next((heading for heading, commands in COMMANDS.items() if cmd_name in commands), None)

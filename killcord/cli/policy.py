@@ -103,12 +103,10 @@ def apply(
 
 
 def _deployed(url: str | None) -> "Deployed":
-    from killcord.cli.reach import reach_log
-    from killcord.home import Home
+    from killcord.cli.reach import reach_deployment
     from killcord.operator import rollout
 
-    trust = Home().trust()
-    with closing(reach_log(url)) as log:
+    with reach_deployment(url) as (log, trust):
         return rollout.deployed(log, trust)
 
 

@@ -10,11 +10,13 @@ from urllib.parse import urlsplit
 
 import typer
 
-from killcord.cli.options import PolicyName, Url, chosen_policy
-from killcord.cli.terminal import say
+from killcord.cli.options import POLICY_FILE, PolicyName, Url, chosen_policy
+from killcord.cli.terminal import complain, say
 from killcord.connect import DEFAULT_PORT, chosen_url
 from killcord.errors import KillcordError
 from killcord.home import Home
+from killcord.policy import Policy
+from killcord.records.control import PolicyInForce
 from killcord.server.pacing import DEFAULT_RATE
 
 
@@ -41,9 +43,12 @@ def serve(
       killcord serve --policy coding --port 7500
       killcord serve --url kafka://broker:9092 --host 0.0.0.0 --tls-cert gateway.pem
     """
+    from killcord.server.access import is_loopback
     from killcord.server.serving import serving
 
     logging.basicConfig(format="killcord: %(message)s")
+    if tls_key and not tls_cert:
+        raise KillcordError("--tls-key needs --tls-cert")
     url, home = chosen_url(url), Home()
     source = url if url.startswith("kafka://") else chosen_policy(policy)
     port = _port_of(url) if port is None else port
@@ -56,11 +61,23 @@ def serve(
     ) as server:
         if isinstance(source, str):
             say(f"The gateway to Kafka is at {server.url}")
+            if policy:
+                complain(f"the policy {policy} is ignored: a gateway judges nothing, so give it to the workers")
         else:
-            say(f"The monitor is at {server.url}, with the rules: {', '.join(source.rules) or 'none'}")
+            say(f"The monitor is at {server.url}, {_rules(source, policy, server.applied)}")
+            if is_loopback(host) and urlsplit(server.url)[:2] != (urlsplit(url).scheme, f"{host}:{_port_of(url)}"):
+                say(f"For agents and other commands: export KILLCORD_URL={server.url}")
         while not stopping.wait(0.5):
             if not server.is_running():
                 raise KillcordError("the monitor has failed; start it again, and it carries on from its checkpoint")
+
+
+def _rules(policy: Policy, name: str | None, applied: PolicyInForce | None) -> str:
+    if applied:
+        return f"with version {applied.version} of the policy, which {applied.by} applied"
+    origin = name or (POLICY_FILE if POLICY_FILE.exists() else f"the default preset, as there is no {POLICY_FILE} here")
+    mode = "in shadow mode, " if policy.mode == "shadow" else ""
+    return f"{mode}with the rules of {origin}: {', '.join(policy.rules) or 'none'}"
 
 
 def _port_of(url: str) -> int:

@@ -1,16 +1,14 @@
 """`killcord status`."""
 
 import time
-from contextlib import closing
 from typing import Annotated, Final
 
 import typer
 
-from killcord.cli.halt import revive_command
+from killcord.cli.halt import did_you_mean, revive_command
 from killcord.cli.options import AsJson, Url
-from killcord.cli.reach import reach_log
+from killcord.cli.reach import reach_deployment
 from killcord.cli.terminal import complain, console, printable, say
-from killcord.home import Home
 from killcord.log.partitions import partition_of
 from killcord.operator import AgentView, KillView, Overview
 from killcord.records.times import format_duration
@@ -32,20 +30,19 @@ def status(
       killcord status
       killcord status billing --json
     """
-    trust = Home().trust()
-    with closing(reach_log(url)) as log:
+    with reach_deployment(url) as (log, trust):
         overview = Overview.load(log, trust, agent)
     views = [overview.view(name) for name in ([agent] if agent else overview.names())]
     now = time.time()
     if as_json:
         for view in views:
             print(view.model_dump_json())
-    elif views:
-        _show(sorted(views, key=lambda it: (it.state == "running", not (it.holds or it.breakers or it.stops))), now)
-    else:
+    elif not views:
         say("No agent has reported yet.")
+    elif any(view.agent in overview.statuses or view.kills or view.stops for view in views):
+        _show(sorted(views, key=lambda it: (it.state == "running", not (it.holds or it.breakers or it.stops))), now)
     if agent and agent not in overview.statuses:
-        complain(f"no agent called {agent} has reported")
+        complain(f"no agent called {agent} has reported.{did_you_mean(agent, overview)}")
     partitions = [partition_of(agent, len(overview.controls))] if agent else overview.controls
     if silent := len({*partitions} & {*overview.unwatched(now)}):
         complain(f"no recent heartbeat on {silent} of {len(partitions)} partitions: a monitor is down or behind")
@@ -65,15 +62,16 @@ def _show(views: list[AgentView], now: float) -> None:
     if len(views) > _MAX_ROWS:
         say(f"... and {len(views) - _MAX_ROWS:,} more; --json lists them all")
     for view in views[:_MAX_ROWS]:
-        if lines := _details(view, now):
+        if lines := _details(view, now, alone=len(views) == 1):
             say()
             for line in lines:
                 say(line)
 
 
-def _details(view: AgentView, now: float) -> list[str]:
-    own = [kill for kill in view.kills if kill.agent == view.agent or kill.state == "requested"]
-    lines = [line for kill in [*(own or view.kills[:1]), *view.stops[-_MAX_DETAILS:]] for line in _halt(kill, view)]
+def _details(view: AgentView, now: float, *, alone: bool) -> list[str]:
+    """In a list of the fleet, a kill of several agents is told once, under its glob."""
+    kills = [kill for kill in view.kills if alone or kill.agent == view.agent or kill.waiting_for]
+    lines = [line for kill in [*kills, *view.stops[-_MAX_DETAILS:]] for line in _halt(kill, view)]
     if len(view.stops) > _MAX_DETAILS:
         lines.append(f"{view.agent} has {len(view.stops) - _MAX_DETAILS:,} more stopped sessions")
     for breaker in view.breakers[:_MAX_DETAILS]:
@@ -91,7 +89,9 @@ def _halt(kill: KillView, view: AgentView) -> list[str]:
     who = view.agent if kill.session is None else f"The session {kill.session!r} of {view.agent}"
     by = f'rule "{kill.rule}"' if kill.rule else kill.by
     facts: list[str] = [kill.state]
-    if kill.waiting_for:
+    if kill.state == "unanswered":
+        facts.append(f"{len(kill.waiting_for)} of its guards crashed, or is cut off and stopped unless it fails open")
+    elif kill.waiting_for:
         facts.append(f"waiting for {len(kill.waiting_for)} of its guards")
     if kill.in_flight:
         facts.append(f"still in flight: {', '.join(kill.in_flight[:10])}")

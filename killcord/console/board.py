@@ -16,6 +16,7 @@ from killcord.console.alerts import KEPT_FOR, RecentAlerts
 from killcord.console.ledger import LedgerView
 from killcord.log.protocol import Topic
 from killcord.operator import Operator, Overview
+from killcord.operator.operator import check_deployment
 from killcord.server.tail import Listener, Tail
 
 _WATCHED_AGENTS: Final = 8
@@ -25,6 +26,7 @@ _ORDERS_AT_ONCE: Final = 16
 class Board:
     def __init__(self, operator: Operator, ledger: str | None) -> None:
         log = operator.log
+        check_deployment(log, operator.trust)
         self.operator, self.operator_name = operator, operator.name
         self.ledger = LedgerView(ledger)
         self.activity_of = lru_cache(_WATCHED_AGENTS)(partial(Activity, log))

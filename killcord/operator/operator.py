@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from killcord.connect import chosen_url, connect
 from killcord.errors import KillcordError, first_problem
 from killcord.home import Home, user_name
-from killcord.log.control import MARKER_KEY, ControlState, control_record, read_control
+from killcord.log.control import HEARTBEAT_KEY, MARKER_KEY, ControlState, control_record, read_control
 from killcord.log.partitions import partition_of
 from killcord.log.protocol import Log, LogUnavailable, Record, Topic
 from killcord.records.control import AnyOrder, Enforcement, KeyChange, Kill, PolicyChange, PolicyInForce, Relay, Revive
@@ -43,6 +43,23 @@ def connect_to_read(url: str | None = None, topic: Topic = Topic.ALERTS) -> Log:
             raise
         return connect_as_operator(url)
     return log
+
+
+def check_deployment(log: Log, trust: Trust) -> None:
+    """With another deployment's keys, every killed agent would seem to be running, and no order would be obeyed."""
+    keyring, has_monitor = Keyring(trust), False
+    with closing(log.read(Topic.CONTROL, {0: 0})) as entries:
+        for entry in entries:
+            has_monitor |= entry.key == HEARTBEAT_KEY
+            with suppress(Untrusted):
+                keyring.open(envelope := parse_envelope(entry.value))
+                if keyring.keys[envelope.key].role == "monitor":
+                    return
+    if has_monitor:
+        raise KillcordError(
+            f"this log's monitor is not of the deployment {trust.deployment}, whose keys are in use here;"
+            " check KILLCORD_URL and KILLCORD_HOME"
+        )
 
 
 class Operator:
@@ -82,15 +99,17 @@ class Operator:
         if (level == "stop") != (session is not None) or (glob and session is not None):
             raise KillcordError("a stop names one agent and one of its sessions, and nothing else names a session")
         kill = self.order(Kill, agent=agent, reason=reason, glob=glob, level=level, session=session)
-        self._check_key(self.control(agent))
+        self._check_key(control := self.control(agent))
         self.send(kill)
+        self._check_log(control)  # only now, so that junk on the control topic keeps no kill from a guard
         return kill
 
     def revive(self, agent: str, *, kill: str, reason: str, changed: str) -> Revive:
         """Lift the one kill, stop or quarantine with this id. `agent` is as the kill names it."""
-        if not reason.strip() or not changed.strip():
-            raise KillcordError("a revive must say why, and what was changed")
+        if not all(any(map(str.isalnum, text)) for text in (reason, changed)):
+            raise KillcordError("a revive must say in words why, and what was changed")
         control = self.control(agent)
+        self._check_log(control)
         self._check_key(control)
         if kill not in control.kills:
             self._recover_erased_kills(agent, control)
@@ -122,6 +141,7 @@ class Operator:
         ends = self.log.offsets(Topic.CONTROL)
         waiting = {partition: ends[partition] for partition in partitions or self._partitions_of(order)}
         control = self.control(getattr(order, "agent", ""))
+        self._check_log(control)
         self._check_key(control)
         self.send(order, partitions=waiting)
         deadline = time.monotonic() + timeout
@@ -144,6 +164,10 @@ class Operator:
         key = control.keyring.keys.get(self.signer.key_id)
         if key is None or key.id in control.keyring.revoked or key.role == "monitor":
             raise KillcordError(f"this deployment does not accept orders from the key {self.signer.key_id}")
+
+    def _check_log(self, control: ControlState) -> None:
+        if control.policy is None:
+            check_deployment(self.log, self.trust)
 
     def _recover_erased_kills(self, agent: str, control: ControlState) -> None:
         for entry in self.log.read(Topic.STATUS, {partition_of(agent, self.log.partitions()): 0}):

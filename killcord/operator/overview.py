@@ -1,5 +1,6 @@
 """Where each agent stands: the monitor's statuses, with kills taken from the signed records themselves."""
 
+import math
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -39,7 +40,9 @@ class KillView(BaseModel, frozen=True):
     reason: str
     ts: Timestamp
     finding: str | None
-    state: Literal["requested", "confirmed"]
+    state: Literal["requested", "unanswered", "confirmed"]
+    """`unanswered` once the guards that have not confirmed are silent, and their leases have ended."""
+    confirmed_by: int
     waiting_for: tuple[str, ...]
     """The guards that have not confirmed."""
     in_flight: tuple[str, ...]
@@ -128,7 +131,7 @@ class Overview:
         """The gravest thing about an agent. It is cheap enough to ask of a whole fleet, as `view` is not."""
         halts, status = self._control(name).halts, self.statuses.get(name)
         if kills := halts.of_agent(name):
-            if status and not all(self._confirms(it, kill, name) for kill in kills for it in self._bound(kill, status)):
+            if status and any(self._is_awaited(it, kill, name) for kill in kills for it in self._bound(kill, status)):
                 return "requested"
             return "killed" if halts.kill_of(name) else "quarantined"
         if status and any(hold.expires > now for hold in status.holds):
@@ -166,9 +169,11 @@ class Overview:
         """A kill is confirmed once every guard of these agents has confirmed it."""
         guards = [(status.agent, guard) for status in statuses for guard in self._bound(kill, status)]
         waiting = [guard.id for name, guard in guards if not self._confirms(guard, kill, name)]
+        is_awaited = any(self._is_awaited(guard, kill, name) for name, guard in guards)
         return KillView(
             **kill.model_dump(include=set(KillView.model_fields)),
-            state="requested" if waiting else "confirmed",
+            state="requested" if is_awaited else "unanswered" if waiting else "confirmed",
+            confirmed_by=len(guards) - len(waiting),
             waiting_for=waiting,
             in_flight=[tool for _, guard in guards for tool in guard.in_flight],
             enforced=self._enforced(kill, statuses[0].agent) if len(statuses) == 1 else None,
@@ -188,7 +193,24 @@ class Overview:
         # Silence counts only while a monitor was there to hear.
         beat = self.heartbeat(self.partition_of(status.agent))
         since = (min(kill.ts, beat.ts) if beat else kill.ts) - GUARD_SILENCE
-        return [guard for guard in status.guards if guard.seen > since]
+        # A guard that starts after a stop asks the monitor about that session, and never names the stop.
+        until = self._binding_from(kill, status.agent) if kill.level == "stop" else math.inf
+        guards = (guard for guard in status.guards if guard.seen > since)
+        return [guard for guard in guards if guard.seen <= until or self._confirms(guard, kill, status.agent)]
+
+    def _is_awaited(self, guard: GuardStatus, kill: Kill, name: str) -> bool:
+        """A guard that has crashed looks like one that is cut off, and neither makes a call after its lease."""
+        if self._confirms(guard, kill, name):
+            return False
+        beat = self.heartbeat(self.partition_of(name))
+        return beat is None or beat.ts <= max(self._binding_from(kill, name), guard.seen + GUARD_SILENCE)
+
+    def _binding_from(self, kill: Kill, name: str) -> float:
+        """When the last lease from before a kill ends. Never, under a policy that fails open."""
+        in_force = self._control(name).policy
+        policy = in_force.policy if in_force else {}
+        fails_closed = (policy.get("mode"), policy.get("on_silence")) == ("enforce", "refuse")
+        return kill.ts + float(policy["lease"]) if fails_closed else math.inf
 
     def _confirms(self, guard: GuardStatus, kill: Kill, name: str) -> bool:
         if kill.level != "stop" or len(guard.kills) < LISTED_CONFIRMATIONS or kill.id in guard.kills:

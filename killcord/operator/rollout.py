@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from killcord.errors import KillcordError, first_problem
 from killcord.log.control import read_control
 from killcord.log.protocol import Log
-from killcord.operator.operator import Operator
+from killcord.operator.operator import Operator, check_deployment
 from killcord.policy import Policy
 from killcord.records.control import PolicyChange, PolicyInForce
 from killcord.records.payloads import digest_of
@@ -66,6 +66,7 @@ def deployed(log: Log, trust: Trust) -> Deployed:
     records = {partition: control.policy for partition, control in read_control(log, trust).items()}
     newest = max(filter(None, records.values()), key=lambda record: record.version, default=None)
     if newest is None:
+        check_deployment(log, trust)
         raise KillcordError("no policy is in force, as no monitor has run yet; start `killcord serve` or a worker")
     try:
         published = Policy.model_validate(newest.policy)

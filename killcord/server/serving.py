@@ -20,6 +20,7 @@ from killcord.home import Home
 from killcord.log.sqlite import SqliteLog
 from killcord.monitor.embedded import EmbeddedMonitor
 from killcord.policy import Policy
+from killcord.records.control import PolicyInForce
 from killcord.server.access import Access, is_loopback
 from killcord.server.app import create_app
 from killcord.server.gateway import Gateway
@@ -32,6 +33,8 @@ _THREADS: Final = 32
 class Server:
     url: str
     is_running: Callable[[], bool]
+    applied: PolicyInForce | None
+    """An operator's policy that was in force at the start, which the monitor's own does not replace."""
 
 
 @contextmanager
@@ -62,8 +65,11 @@ def serving(
         gateway = Gateway(log, trust, access, lambda: monitor is None or monitor.healthy, Pacing(max_rate))
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         thread = stack.enter_context(in_background(create_app(gateway), listener, tls))
+        in_force = gateway.partition_of("").control.policy
         yield Server(
-            f"{'https' if tls else 'http'}://{address}", lambda: thread.is_alive() and (not monitor or monitor.running)
+            f"{'https' if tls else 'http'}://{address}",
+            lambda: thread.is_alive() and (not monitor or monitor.running),
+            in_force if in_force and in_force.applied else None,
         )
 
 

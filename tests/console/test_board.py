@@ -7,9 +7,11 @@ import pytest
 from console.hands import report
 
 from killcord.console import activity, alerts
-from killcord.log.protocol import Topic
+from killcord.log.control import HEARTBEAT_KEY
+from killcord.log.protocol import Entry, Topic
 from killcord.operator import Overview
-from killcord.records.control import Kill
+from killcord.records.control import Heartbeat, Kill
+from killcord.records.status import AgentStatus, GuardStatus
 from killcord.testing import Sandbox
 from support.alerts import finding, resolution
 from support.ops import attempt
@@ -98,3 +100,37 @@ def test_an_outage_of_the_monitor_does_not_pass_for_a_confirmation(box):
     overview = until(lambda: (it := Overview.load(box.log, box.trust)).heartbeat(0) and it)
     an_hour_on = box.operator.order(Kill, agent="a", ts=time.time() + 3600)
     assert overview.kill_view(an_hour_on, overview.covered(an_hour_on)).state == "requested"
+
+
+def later(box, kill, *, heard, now):
+    """The overview `now` seconds after a kill, with one guard that was last heard at `heard` and has not confirmed."""
+    overview = Overview.load(box.log, box.trust)
+    beat = box.home.monitor_signer().sign(Heartbeat(id="", ts=kill.ts + now, partition=0, head="", number=0))
+    overview.update(Topic.CONTROL, [Entry(0, 0, 0, HEARTBEAT_KEY, beat.encode())])
+    overview.statuses["a"] = AgentStatus(agent="a", guards=[GuardStatus(id="g", seen=kill.ts + heard)])
+    return overview
+
+
+@pytest.mark.parametrize(
+    ("box", "heard", "now", "state", "standing"),
+    [
+        ("lease: 30s", -170, 29, "requested", "requested"),
+        ("lease: 30s", -1, 178, "requested", "requested"),
+        ("lease: 30s", -1, 180, "unanswered", "killed"),
+        ("lease: 30s", 3590, 3600, "requested", "requested"),
+        ("lease: 10m", -1, 599, "requested", "requested"),
+        ("on_silence: allow", -1, 3600, "requested", "requested"),
+        ("mode: shadow", -1, 3600, "requested", "requested"),
+    ],
+    indirect=["box"],
+)
+def test_a_guard_that_crashed_is_waited_for_only_while_it_could_make_a_call(box, heard, now, state, standing):
+    overview = later(box, box.operator.kill("a", reason="a test"), heard=heard, now=now)
+    (kill,) = overview.view("a").kills
+    assert (kill.state, kill.waiting_for, overview.standing("a", time.time())) == (state, ("g",), standing)
+
+
+def test_a_stop_does_not_wait_for_a_guard_that_started_after_it(box):
+    stop = box.operator.kill("a", reason="a test", level="stop", session="s1")
+    states = [later(box, stop, heard=heard, now=heard + 1).view("a").stops[0].state for heard in (5, 3600)]
+    assert states == ["requested", "confirmed"]

@@ -33,7 +33,9 @@ def test_a_kill_is_explained_and_the_suggested_command_lifts_it(deploy):
     text = ok(d.cli("explain", kill))
     assert 'search {"q": 0}  -> ok: no match' in text
     assert "\x1b" not in text
-    ok(d.cli(*shlex.split(text.splitlines()[-1].partition(": killcord ")[2])))
+    suggested = text.splitlines()[-1].partition(": killcord ")[2]
+    assert "must say in words" in refusal(d.cli(*shlex.split(suggested)))
+    ok(d.cli(*shlex.split(suggested.replace("...", "fixed"))))
     assert f"lifted by {d.operator.name}" in ok(d.cli("explain", kill))
     assert "there is no finding" in refusal(d.cli("explain", "k-"))
 

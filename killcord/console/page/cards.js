@@ -41,6 +41,12 @@ export function holdCard(hold) {
   });
 }
 
+function answer({ state, waiting_for, confirmed_by, agents }) {
+  if (state === "requested") return `Requested: ${count(waiting_for, "guard has", "guards have")} not confirmed`;
+  if (state === "unanswered") return `Unanswered: ${count(waiting_for, "guard has", "guards have")} gone silent`;
+  return confirmed_by ? "Confirmed" : agents ? "No live guard" : "No such agent has reported";
+}
+
 export function killCard(kill) {
   const whom = kill.glob
     ? ["Every agent that matches ", h("a.name", { href: to("fleet", { text: kill.agent }) }, kill.agent)]
@@ -56,12 +62,7 @@ export function killCard(kill) {
     title: [whom, ` is ${isRequested ? "being " : ""}${VERBS[kill.level]}`],
     text: kill.reason,
     notes: [
-      isRequested
-        ? pill({
-            label: `Requested: ${count(kill.waiting_for, "guard has", "guards have")} not confirmed`,
-            tone: "warning",
-          })
-        : pill({ label: kill.agents ? "Confirmed" : "No such agent has reported", tone: "plain" }),
+      pill({ label: answer(kill), tone: kill.waiting_for ? "warning" : "plain" }),
       [kill.rule ? `By the rule ${kill.rule}, ` : `By ${kill.by}, `, timeAgo(kill.ts)],
       kill.glob && count(kill.agents, "agent"),
       inFlight.length > 0 && h("b", `Still in flight: ${inFlight.join(", ")}`),
