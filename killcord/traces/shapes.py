@@ -1,12 +1,16 @@
 """Taking other tools' JSON apart. Null means absent, and any other wrong type is an error."""
 
+import ast
 import json
-from typing import Any
+from contextlib import suppress
+from typing import Any, Final
 
 from killcord.records.payloads import digest_of
 from killcord.records.wire import MAX_DEPTH, BadEvent
 
 Object = dict[str, Any]
+
+_MAX_LITERAL: Final = 20_000
 
 
 def object_in(holder: Object, *path: str) -> Object:
@@ -58,6 +62,18 @@ def decoded(value: Any) -> Any:
             return value
         return held if _is_shallow(held) else value
     return value
+
+
+def decoded_or_printed(value: Any) -> Any:
+    """pandas and LangChain's instrumentation record arguments as Python prints them.
+
+    >>> decoded_or_printed("{'q': None}"), decoded_or_printed('{"q": null}')
+    ({'q': None}, {'q': None})
+    """
+    if isinstance(value, str) and value.startswith("{'") and len(value) <= _MAX_LITERAL:
+        with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            return json.loads(json.dumps(ast.literal_eval(value)))
+    return decoded(value)
 
 
 def _is_shallow(value: Any) -> bool:

@@ -2,16 +2,12 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Any, Final
+from typing import Final
 
-from killcord.detectors.canary import Canary
-from killcord.detectors.repeat import Repeat
-from killcord.limits.deny import Deny
-from killcord.limits.limit import Limit
 from killcord.policy import Policy
 from killcord.records.findings import Response
 from killcord.records.times import format_duration
-from killcord.rule import Rule
+from killcord.traces.arguments import argument_names, needs_arguments
 from killcord.traces.summary import MAX_STEP_BACK, Summary
 
 MEANINGS: Final[dict[Response, str]] = {
@@ -30,19 +26,15 @@ def caveats(summary: Summary, policy: Policy) -> Iterator[str]:
     if summary.untimed and (skipped := [name for name, rule in policy.rules.items() if rule.timed]):
         which = "the calls" if summary.untimed == summary.calls else f"{summary.untimed:,} of the calls"
         yield f"there is no time (ts) on {which}, so these rules skipped them: {', '.join(skipped)}"
-    blind = [name for name, rule in policy.rules.items() if _needs_args(rule)]
+    blind = [name for name, rule in policy.rules.items() if needs_arguments(rule)]
     if blind and summary.without_args == summary.calls > 0:
         yield f"no call has arguments (args), so these rules could not judge the calls: {', '.join(blind)}"
+    if summary.text_args and (blind := [name for name, rule in policy.rules.items() if argument_names(rule)]):
+        which = f"the arguments of {counted(summary.text_args, 'call')} are text and not a JSON object"
+        yield f"{which}, so these rules could not find one by name: {', '.join(blind)}"
     if summary.out_of_order:
         late = f"{counted(summary.out_of_order, 'call')} came over {format_duration(MAX_STEP_BACK)} out of order"
         yield f"{late}, so rules about rates may be wrong; sort each agent's events by time"
-
-
-def _needs_args(rule: Rule[Any]) -> bool:
-    """Whether it lets a call pass for want of them. A taint rule objects instead."""
-    if isinstance(rule, Limit):
-        return rule.sum not in (None, "cost")
-    return bool(rule.args) if isinstance(rule, Deny) else isinstance(rule, Repeat | Canary)
 
 
 def period(summary: Summary) -> str:

@@ -68,6 +68,16 @@ def test_a_sub_agent_in_another_folder_counts_against_its_parent(write, read, wa
     assert "sub-agents were not read" in warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("story", "usual", "other"),
+    [("openai", '"role": "tool"', '"role": "Tool "'), ("openhands", '"exit_code": 0', '"exit_code": "0"')],
+)
+def test_a_value_that_an_export_respelt_means_the_same(story, usual, other, write, read):
+    clean = write("a/t.json", STORIES[story])
+    assert usual in clean.read_text()
+    assert read(write("b/t.json", clean.read_text().replace(usual, other))) == read(clean)
+
+
 def test_reused_call_ids_are_not_taken_for_resends(write, read):
     turn = [{"role": "assistant", "tool_calls": [function("a", "ls", LS)]}, {"role": "tool", "tool_call_id": "a"}]
     replay = Replay(load_policy("default"))

@@ -9,11 +9,12 @@ from killcord.detectors.canary import Canary
 from killcord.detectors.taint import Taint
 from killcord.lab.review.gaps import Gap
 from killcord.lab.review.reach import agent_globs, applies_to, blocks, includes
-from killcord.limits.deny import ANY_ARGUMENT, Deny
+from killcord.limits.deny import Deny
 from killcord.limits.limit import Limit
 from killcord.policy import Policy
 from killcord.records.times import format_duration
 from killcord.rule import Rule
+from killcord.traces.arguments import argument_names
 
 # A value may hold a pipe, a brace or a backslash in earnest. A name hardly can.
 _REGEX_VALUE: Final = re.compile(r"\A\^|\A\(\?i\)|\A\.\*.+\.\*\Z|\\s[+*]")
@@ -37,15 +38,6 @@ def dead_rules(policy: Policy) -> Iterator[Gap]:
 def tool_globs(rule: Rule[Any]) -> dict[str, tuple[str, ...]]:
     """The settings that name tools. A rule fires only if each of them matches some call."""
     return {"sources": rule.sources, "sinks": rule.sinks} if isinstance(rule, Taint) else {"tools": rule.tools}
-
-
-def argument_names(rule: Rule[Any]) -> tuple[str, ...]:
-    """The arguments that it looks up by name."""
-    if isinstance(rule, Deny | Taint):
-        return tuple(name for name in rule.args if name != ANY_ARGUMENT)
-    if isinstance(rule, Limit) and rule.sum and rule.sum != "cost":
-        return (rule.sum.removeprefix("args."),)
-    return ()
 
 
 def _mistakes(rule: Rule[Any]) -> Iterator[tuple[str, str]]:

@@ -6,7 +6,6 @@ from typing import Any
 from killcord.detectors.canary import Canary
 from killcord.detectors.taint import Taint
 from killcord.guard.privacy import Veil
-from killcord.lab.review.dead_rules import argument_names
 from killcord.lab.review.gaps import Gap, listed
 from killcord.lab.review.reach import blocks, includes
 from killcord.limits.deny import ANY_ARGUMENT, Deny
@@ -14,6 +13,7 @@ from killcord.limits.limit import Limit
 from killcord.policy import Policy
 from killcord.policy.model import Privacy
 from killcord.rule import Rule, matcher
+from killcord.traces.arguments import argument_names
 
 
 def hidden_arguments(policy: Policy) -> Iterator[Gap]:

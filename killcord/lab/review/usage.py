@@ -9,7 +9,7 @@ from typing import Any, Final
 from killcord.detectors.taint import Taint
 from killcord.engine.rulebook import Rulebook
 from killcord.errors import KillcordError
-from killcord.lab.review.dead_rules import argument_names, tool_globs
+from killcord.lab.review.dead_rules import tool_globs
 from killcord.lab.review.gaps import Gap, listed
 from killcord.limits.deny import Deny
 from killcord.limits.limit import Limit
@@ -17,6 +17,7 @@ from killcord.policy import Policy
 from killcord.records.events import Call, Event, Outcome
 from killcord.records.payloads import values_named
 from killcord.rule import Rule, matcher
+from killcord.traces.arguments import argument_names
 
 _MAX_NAMES: Final = 10_000
 _ALIKE: Final = 0.8

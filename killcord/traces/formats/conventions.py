@@ -1,15 +1,12 @@
 """What a span means, under OpenTelemetry's GenAI conventions, OpenInference and a few frameworks' own."""
 
-import ast
-import json
-from contextlib import suppress
 from itertools import count, takewhile
 from typing import Any, Final
 
 from killcord.records.events import Event
 from killcord.traces.building import build_event
 from killcord.traces.formats.spans import Span
-from killcord.traces.shapes import Object, decoded, name_in, text_of
+from killcord.traces.shapes import Object, decoded, decoded_or_printed, name_in, text_of
 
 SESSION_KEYS: Final = ("gen_ai.conversation.id", "session.id", "gcp.vertex.agent.session_id")
 _TOOL_KEYS: Final = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name", "traceloop.entity.name")
@@ -30,7 +27,6 @@ _RESULT_KEYS: Final = (
     "traceloop.entity.output",
     "output.value",
 )
-_MAX_LITERAL: Final = 20_000
 
 
 def agent_of(span: Span) -> str | None:
@@ -75,21 +71,13 @@ def _payloads(attributes: Object) -> tuple[Any, Any]:
     if args == attributes.get("gcp.vertex.agent.tool_response") == "{}":
         return None, None
     from_parameters = args is attributes.get("tool.parameters")
-    args = _literal(decoded(args))
+    args = decoded_or_printed(args)
     is_schema = from_parameters and isinstance(args, dict) and "properties" in args
     return None if is_schema else args, result
 
 
 def _first(attributes: Object, keys: tuple[str, ...]) -> Any:
     return next((value for key in keys if (value := attributes.get(key)) not in (None, "__REDACTED__")), None)
-
-
-def _literal(args: Any) -> Any:
-    """LangChain's instrumentation records arguments as Python prints them."""
-    if isinstance(args, str) and args.startswith("{'") and len(args) <= _MAX_LITERAL:
-        with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-            return json.loads(json.dumps(ast.literal_eval(args)))
-    return args
 
 
 def _prompt(attributes: Object) -> str:

@@ -36,8 +36,8 @@ def read(values: Iterable[Any], source: Source) -> Iterator[Event]:
 
 def _add(transcript: Transcript, message: Object, turn: str) -> None:
     transcript.at(message.get("timestamp"))
-    role = name_in(message, "role")
-    if role is None:
+    role = (name_in(message, "role") or "").strip().lower()
+    if not role:
         openai.add_item(transcript, message)
     elif role in ("tool", "function"):
         openai.add_chat_result(transcript, message)

@@ -96,4 +96,4 @@ def _arguments(action: Object) -> Object:
 
 
 def _failed(exit_code: Any) -> bool:
-    return exit_code not in (None, 0, -1)  # -1: the command is still running
+    return str(exit_code) not in ("None", "0", "-1")  # -1: the command is still running

@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 from killcord.records.events import Event
 from killcord.records.wire import BadEvent
 from killcord.traces.building import build_event
-from killcord.traces.shapes import Object, decoded
+from killcord.traces.shapes import Object, decoded_or_printed
 from killcord.traces.source import Source
 from killcord.traces.spellings import FIELDS, seconds_in
 
@@ -99,7 +99,7 @@ def _event_of(row: dict[str, str], source: Source) -> Event:
     if fields["agent"] is None:
         raise BadEvent("the row has no agent; fill it in, or name one with --agent")
     fields["ts"] = seconds_in(fields.get("ts"))
-    fields["args"] = decoded(fields.get("args"))
+    fields["args"] = decoded_or_printed(fields.get("args"))
     if outcome := fields.get("outcome"):
         fields["outcome"] = _OUTCOMES.get(outcome.lower(), outcome.lower())
     if _DECIMAL_COMMA.fullmatch(fields.get("cost", "")):
