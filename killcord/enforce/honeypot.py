@@ -65,7 +65,7 @@ class Honeypot(asyncio.DatagramProtocol):
             destination, data = _destination(writer), bytearray()
             self._connections[source] += 1
             try:
-                await _listen(reader, data)
+                await _listen(reader, writer, data)
             finally:
                 self._connections -= Counter([source])
                 writer.write(self._take(bytes(data), source, destination))
@@ -85,7 +85,7 @@ class Honeypot(asyncio.DatagramProtocol):
         return b""
 
 
-async def _listen(reader: asyncio.StreamReader, data: bytearray) -> None:
+async def _listen(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, data: bytearray) -> None:
     with suppress(OSError):  # which a timeout is
         async with asyncio.timeout(_DEADLINE):
             while len(data) < MAX_BYTES and not _is_whole(data):
@@ -93,6 +93,14 @@ async def _listen(reader: asyncio.StreamReader, data: bytearray) -> None:
                 if not chunk:
                     return
                 data += chunk
+                if _waits_to_send_body(data):
+                    writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+
+def _waits_to_send_body(data: bytearray) -> bool:
+    """As curl and the AWS clients do before an upload, for as long as it takes the honeypot to give up."""
+    ends_with_head = data.endswith(b"\r\n\r\n") and data.count(b"\r\n\r\n") == 1
+    return ends_with_head and (_header(data, "Expect") or "").lower() == "100-continue"
 
 
 def _is_whole(data: bytearray) -> bool:

@@ -58,6 +58,15 @@ def test_an_upload_is_recorded_whole_and_turned_down(address, recorded, tmp_path
     assert (tmp_path / "evidence").stat().st_mode & 0o777 == 0o600
 
 
+def test_a_client_that_asks_before_it_uploads_is_told_to_go_on(address, recorded):
+    with socket.create_connection(address) as connection:
+        connection.sendall(b"PUT /drop HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 6\r\n\r\n")
+        assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.sendall(b"secret")
+        assert connection.recv(100).startswith(b"HTTP/1.1 503")
+    assert recorded()["text"].endswith("\r\n\r\nsecret")
+
+
 def test_tls_gives_away_the_name_that_was_wanted(address, recorded):
     with socket.create_connection(address) as connection, pytest.raises((ssl.SSLError, ConnectionError)):
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).wrap_socket(connection, server_hostname="drop.example")
