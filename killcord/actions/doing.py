@@ -135,7 +135,7 @@ class Doing:
         job.failure = failure
         if job.record.state is State.IN_FLIGHT:
             await self._find_out()
-        elif job.record.doubted:
+        elif job.record.doubted and job.record.state in _UNDECIDED:
             # The earlier request may have landed since, and may even be why the precondition no longer holds.
             await job.move(Signal.DOUBT)
             await self._find_out()

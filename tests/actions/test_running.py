@@ -215,6 +215,20 @@ def test_a_late_request_that_breaks_the_precondition_is_not_written_off(runner):
 
 
 @one_database
+def test_a_kill_in_the_verification_of_a_retry_leaves_it_to_recovery(runner, box, ledger):
+    def verify(step, **args):
+        if bank.balance():
+            box.kill("billing")
+            runner.guard.check()
+        return bank.booked(step, **args)
+
+    bank.fail(503)
+    with pytest.raises(Killed):
+        runner.run(replace(bank.transfer, verify=verify), TO_BOB, key="k")
+    assert [record.state for record in ledger.lapsed()] == ["verifying"]
+
+
+@one_database
 def test_a_cancelled_task_leaves_its_action_to_the_next_caller(box, ledger):
     runner = Runner(box.guard("billing"), ledger, lease=0.1)
 
