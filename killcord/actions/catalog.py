@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
+from killcord import Killed
 from killcord.actions.declaration import Action, Compensate
 from killcord.actions.job import describe
 from killcord.errors import KillcordError
@@ -36,6 +37,8 @@ def load_app(app: str) -> ModuleType:
     fix = "; name a package's module as package.module, from the folder that holds the package"
     try:
         module = importlib.import_module(file.stem if file else app)
+    except Killed:
+        raise KillcordError(f"importing {app} runs the agent; name a module that only declares its actions") from None
     except Exception as error:
         why = describe(error) + (fix if isinstance(error, ImportError) else "")
         raise KillcordError(f"cannot import {app}: {why}") from error

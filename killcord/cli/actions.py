@@ -17,6 +17,7 @@ from killcord.records.payloads import shorten
 from killcord.records.times import format_time
 
 if TYPE_CHECKING:
+    from killcord.actions.ledger import Ledger
     from killcord.actions.record import ActionRecord
     from killcord.actions.recovery import Handled, Recovery
 
@@ -173,9 +174,12 @@ def rollback(
             say(f"Since {_time(start)}, {agent} has {len(plan)} standing, of which {ready} can be undone.")
         for record in () if as_json and yes else plan:
             _report(Handled(record, orders.obstacle(record)), as_json)
-        if plan and not operator.control(agent).halts.of_agent(agent):
+        if not plan:
+            _say_where_to_look(opened, agent)
+            return
+        if not operator.control(agent).halts.of_agent(agent):
             complain(f"{agent} is not killed, so it may do more while this is undone")
-        if not plan or not (yes or (ready and not as_json and _agrees(ready))):
+        if not (yes or (ready and not as_json and _agrees(ready))):
             return
         actions = declared_in(_required(apps)).values() if ready else ()
         if not as_json:
@@ -271,6 +275,13 @@ def _required(apps: list[str] | None) -> list[str]:
     if not apps:
         raise KillcordError("this runs the actions' own code; name the module that declares them with --app")
     return apps
+
+
+def _say_where_to_look(ledger: "Ledger", agent: str) -> None:
+    if not ledger.latest(agent=agent, limit=1):
+        complain(f"{ledger.name} has no action of {agent}; check the name and the ledger with: killcord actions list")
+    for last in ledger.done_since(agent, 0, limit=1):
+        complain(f"its last standing action began at {_time(last.created)}; give an earlier --since to reach it")
 
 
 def _agrees(count: int) -> bool:

@@ -90,6 +90,13 @@ def test_rollback_since_a_kill_covers_the_calls_that_its_rule_counted_and_no_lim
 
 
 @one_database
+def test_a_rollback_that_finds_nothing_says_where_to_look(runner, ledger):
+    assert "has no action of billing" in rollback().stderr
+    runner.run(bank.transfer, to_bob(1), key="k")
+    assert "give an earlier --since" in rollback(since=format_time(time.time() + 60)).stderr
+
+
+@one_database
 def test_a_failed_undo_pauses_the_rollback_and_alerts(runner, deployment, ledger):
     for amount in (1, 2, 4):
         runner.run(bank.transfer, to_bob(amount), key=str(amount))
@@ -220,6 +227,12 @@ def test_a_file_of_a_package_is_not_taken_for_another_module(tmp_path, monkeypat
     (tmp_path / file).write_text(text)
     complaint = run_cli("actions", "recover", "--app", str(tmp_path / file)).stderr
     assert (problem in complaint, "as package.module" in complaint) == (True, True)
+
+
+def test_an_app_that_runs_the_killed_agent_gets_one_line(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "eager.py").write_text("from killcord import Killed\nraise Killed('billing', 'a test')")
+    assert "runs the agent" in run_cli("actions", "recover", "--app", "eager").stderr
 
 
 def rehearse(name, *options):
