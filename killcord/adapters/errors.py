@@ -32,6 +32,16 @@ class SubAgentKilled(Refused):
 
 
 @contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Around a framework's imports. Its module is not always called what its package is, or it may be too old."""
+    try:
+        yield
+    except ImportError as error:
+        error.add_note(f"This adapter needs: pip install 'killcord[{extra}]'")
+        raise
+
+
+@contextmanager
 def failing_closed(tool: str) -> Iterator[None]:
     """Whatever goes wrong in deciding a call refuses it. The cause goes to the log and not to the model."""
     try:

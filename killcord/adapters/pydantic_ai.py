@@ -5,16 +5,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Final
 
-from pydantic_ai import RunContext
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
-from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ToolFailed
-from pydantic_ai.messages import ModelRequest, ModelResponse, SystemPromptPart, TextContent, ToolReturn, UserPromptPart
-from pydantic_ai.models import ModelRequestContext
-from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
-
-from killcord.adapters.errors import RunKilled, failing_closed
+from killcord.adapters.errors import RunKilled, failing_closed, needing
 from killcord.adapters.runs import Run, Runs, Said, ending
 from killcord.guard import Guard, Killed, Refused
+
+with needing("pydantic-ai"):
+    from pydantic_ai import RunContext
+    from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+    from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ToolFailed
+    from pydantic_ai.messages import (
+        ModelRequest,
+        ModelResponse,
+        SystemPromptPart,
+        TextContent,
+        ToolReturn,
+        UserPromptPart,
+    )
+    from pydantic_ai.models import ModelRequestContext
+    from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
 __all__ = ["GuardCapability"]
 

@@ -53,6 +53,8 @@ def enforce(
 
     if kubernetes == (commands is not None):
         raise KillcordError("choose what to act on: either --kubernetes or --commands FILE")
+    if commands and (namespace or context):
+        raise KillcordError("--namespace and --context are for --kubernetes; --commands acts on all that it lists")
     target = _commands(commands, name) if commands else _kubernetes(kubeconfig, context, namespace or [], name)
     trust, signer = Home().trust(), Home().enforcer_signer()
     with narrated(say), closing(connect(url, signer)) as log:

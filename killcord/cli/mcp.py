@@ -60,7 +60,7 @@ def mcp(
     if remote and port is None and not importlib.util.find_spec("mcp"):
         raise KillcordError("serving a URL on stdio needs: pip install 'killcord[mcp]'; or serve HTTP with --port")
     if not (agent or os.environ.get("KILLCORD_CREDENTIAL")):
-        raise KillcordError("name the agent whose calls these are with --agent, or set KILLCORD_AGENT")
+        raise KillcordError("name the agent with --agent, before the command or URL, or set KILLCORD_AGENT")
     if remote is None:
         server = [_program(server[0]), *server[1:]]
     headers = dict(map(_header, header or ()))
@@ -128,7 +128,7 @@ def _remote_url(server: list[str]) -> str | None:
 def _program(name: str) -> str:
     if path := shutil.which(name):
         return path
-    raise KillcordError(f"cannot start {name}: there is no such program; give its full path")
+    raise KillcordError(f"cannot start {name}: there is no such program; give one as in: -- /usr/bin/python3 server.py")
 
 
 def _header(text: str) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import runpy
 import subprocess
 import sys
 from functools import partial
@@ -13,6 +14,7 @@ from killcord.adapters import RunKilled
 from killcord.guard import GuardedCall
 from killcord.operator import approvals
 from support.frameworks import DRIVERS, SYSTEM, LangChain, LangGraph
+from support.needs import ROOT
 from support.reported import events
 from support.waiting import until
 
@@ -255,6 +257,20 @@ def test_a_kill_in_a_sub_agent_ends_its_parent(sandboxed, build):
 def test_run_killed_crosses_processes():
     copy = pickle.loads(pickle.dumps(RunKilled("a", "why", "chat")))
     assert (type(copy), copy.reason, copy.session) == (RunKilled, "why", "chat")
+
+
+@pytest.mark.parametrize(
+    ("adapter", "absent", "extra"),
+    [
+        ("langchain.py", "langgraph.errors", "langchain"),
+        ("openai_agents/__init__.py", "killcord.adapters.openai_agents.agent", "openai-agents"),
+        ("pydantic_ai.py", "pydantic_ai", "pydantic-ai"),
+    ],
+)
+def test_an_adapter_without_its_framework_names_the_extra(monkeypatch, adapter, absent, extra):
+    monkeypatch.setitem(sys.modules, absent, None)
+    with pytest.raises(ImportError, match=rf"pip install 'killcord\[{extra}\]'"):
+        runpy.run_path(ROOT / "killcord" / "adapters" / adapter)
 
 
 def test_the_package_and_the_proxy_load_no_framework():

@@ -11,6 +11,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from support import needs
 from support.deployment import run_cli
@@ -201,6 +203,21 @@ def test_a_url_that_is_down_gives_the_client_an_error(embedded):
         done, answers = piped(call_line(1), f"http://127.0.0.1:{unused.getsockname()[1]}/mcp")
     assert (done.returncode, [(it["id"], "error" in it) for it in answers]) == (0, [(1, True)])
     assert [it.outcome for it in events(d, "outcome")] == ["error"]
+
+
+def test_a_server_that_wants_a_token_is_said_to(caplog):
+    from killcord.adapters.mcp.remote import connected
+
+    async def unauthorized(request):
+        return web.Response(status=401)
+
+    async def ask():
+        async with RawTestServer(unauthorized) as real, connected(str(real.make_url("/mcp")), {}) as server:
+            await server.send(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}')
+            return json.loads(await anext(server.messages()))
+
+    assert "error" in asyncio.run(ask())
+    assert "answered 401; give it a token with --header" in caplog.text
 
 
 @pytest.mark.parametrize(

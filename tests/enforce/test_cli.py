@@ -21,6 +21,7 @@ def test_enforce_ends_an_agent_and_its_kill_shows_as_enforced(deploy, tmp_path, 
     [
         ("enforce", "either --kubernetes or --commands"),
         ("enforce --commands absent.yaml", "cannot read absent.yaml"),
+        ("enforce --commands c.yaml --namespace agents", "are for --kubernetes"),
         ("run --agent a --honeypot 127.0.0.1:7419 -- true", "--honeypot needs --user"),
         ("run --agent a --share-port 80 -- true", "for use with --honeypot"),
         ("run --agent a --user no-such-user -- true", "there is no user no-such-user"),

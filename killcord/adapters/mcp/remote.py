@@ -1,6 +1,7 @@
 """A server at a URL, for a client that speaks stdio. The official SDK's transport keeps the HTTP session."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Final
@@ -17,6 +18,7 @@ from killcord.adapters.mcp.messages import MAX_MESSAGE_BYTES, Message, field, re
 
 _CONNECT_WAIT: Final = 30
 _LAST_ANSWERS_WAIT: Final = 2
+_log: Final = logging.getLogger("killcord")
 
 
 class RemoteServer:
@@ -80,10 +82,17 @@ class RemoteServer:
         return headers
 
 
+async def _note_refused_login(response: httpx2.Response) -> None:
+    """The SDK tells the client only that there was an error."""
+    if response.status_code in (401, 403):
+        _log.error("killcord: the MCP server answered %d; give it a token with --header", response.status_code)
+
+
 @asynccontextmanager
 async def connected(url: str, headers: Mapping[str, str]) -> AsyncIterator[RemoteServer]:
     # How long a tool may take is the client's business.
     client = httpx2.AsyncClient(headers=dict(headers), timeout=httpx2.Timeout(None, connect=_CONNECT_WAIT))
+    client.event_hooks["response"].append(_note_refused_login)
     transport = streamable_http_client(
         url, http_client=client, max_sse_event_size=MAX_MESSAGE_BYTES, keep_open_on_network_error=True
     )
