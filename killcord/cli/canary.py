@@ -32,7 +32,7 @@ def canary() -> None:
 @app.command()
 def new(
     kind: Annotated[Kind, typer.Argument(help="What to make.")],
-    path: Annotated[Path | None, typer.Option(help="For a file: where to write it, or in which folder.")] = None,
+    path: Annotated[str | None, typer.Option(help="For a file: where to write it, or in which folder.")] = None,
     domain: Annotated[str | None, typer.Option(help="A domain of your own, for addresses and links.")] = None,
     planted: Annotated[str | None, typer.Option(help='Where it will be, for findings: "in table users".')] = None,
     count: Annotated[int, typer.Option(min=1, max=1000, help="How many to make.")] = 1,
@@ -52,7 +52,10 @@ def new(
         raise KillcordError(f"--path is for a file; say where a {kind} will be with --planted")
     if domain and not re.fullmatch(r"[\w-]{1,63}(\.[\w-]{1,63}){0,8}", domain):
         raise KillcordError(f"{domain!r:.60} is not a domain; write one such as example.com")
-    setting = Setting(domain=domain, path=path or Path())
+    setting = Setting(domain=domain, path=Path(path or ""))
+    # A decoy file under the folder's name would make every later mention of that folder an offence.
+    if path and path.endswith(("/", "\\")) and not setting.path.expanduser().is_dir():
+        raise KillcordError(f"there is no folder {path}; make it first, or give --path the name of a file")
     done = register(policy, kind, setting, rule=rule, planted=planted, count=count)
     for name, made in done.decoys.items():
         if as_json:

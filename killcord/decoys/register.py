@@ -109,8 +109,8 @@ def _with_decoys(file: Path, text: str, before: Policy, rule: str, entries: dict
 
 
 def _plant(path: Path, content: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as file:
             file.write(content + "\n")
     except FileExistsError:

@@ -46,9 +46,8 @@ def splice(text: str, place: Sequence[str], entries: dict[str, Any]) -> str:
 def _is_last_on_its_line(text: str, node: yaml.Node) -> bool:
     """And not inside braces, where lines cannot be added."""
     before = text[: node.start_mark.index]
-    return re.match(r" *(#.*)?\r?(\n|$)", text[node.end_mark.index :]) is not None and before.count(
-        "{"
-    ) == before.count("}")
+    ends_the_line = re.match(r" *(#.*)?\r?(\n|$)", text[node.end_mark.index :]) is not None
+    return ends_the_line and before.count("{") == before.count("}")
 
 
 def _insert_lines(text: str, after: int, indent: int, entries: dict[str, Any]) -> str:

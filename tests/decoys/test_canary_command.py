@@ -143,6 +143,7 @@ def test_a_linked_private_policy_stays_linked_and_private():
         ("extends: default", "row --path x", "is for a file"),
         ("extends: default", 'link --domain a"><b', "is not a domain"),
         ("extends: default", "file --path killcord.yaml", "never replaces a file"),
+        ("extends: default", "file --path backups/", "there is no folder backups/"),
         ("extends: default", "file --path a.env --count 2", "already has a decoy at"),
         ("extends: default", f"row --planted {'x' * 301}", "at most 300"),
         ("rules: {a: {kind: limt}}", "file", "did you mean limit"),
