@@ -49,5 +49,6 @@ rules:
         "*.config/killcord*", "*.local/share/killcord*", "*Support/killcord*", "*KILLCORD_HOME*", "*KILLCORD_OPERATOR*",
         "*killcord revive*", "*killcord release*", "*killcord approve*", "*killcord reset*", "*killcord rebase*",
         "*killcord policy*", "*killcord keys*", "*killcord enroll*", "*killcord canary*", "*killcord hook*",
-        "*killcord serve*", "*killcord console*", "*operator-????????????????.key*",
+        "*killcord serve*", "*killcord worker*", "*killcord console*", "*killcord drill*",
+        "*killcord kill *", "*killcord stop *", "*killcord deny *", "*operator-????????????????.key*",
       ]
