@@ -22,7 +22,7 @@ def too_deep():
 
 @pytest.mark.parametrize("then", ["refuse", "stop", "kill"])
 def test_arguments_too_large_to_check_are_refused_and_halt_nobody(then):
-    with Sandbox("rules: {mailbox: {kind: deny, args: {to: secrets@*}, then: %s}}" % then) as sandbox:
+    with Sandbox(f"rules:\n  mailbox: {{kind: deny, args: {{to: secrets@*}}, then: {then}}}") as sandbox:
         guard = sandbox.guard("a")
         with pytest.raises(Refused, match="too large"):
             guard.call("t", too_deep()).begin()

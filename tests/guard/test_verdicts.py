@@ -113,9 +113,9 @@ def test_a_hold_on_a_value_that_the_monitor_cannot_see_still_waits_for_a_person(
 
 
 def test_a_hold_on_a_value_that_was_clipped_out_refuses_the_call():
-    with Sandbox("rules: {drop: {kind: deny, args: {sql: '*DROP*'}, then: hold}}") as sandbox:
-        with pytest.raises(Refused, match="too large"):
-            sandbox.guard("a").call("query", {"sql": "x" * 500_000 + "DROP" + "x" * 500_000}).begin()
+    policy = "rules: {drop: {kind: deny, args: {sql: '*DROP*'}, then: hold}}"
+    with Sandbox(policy) as sandbox, pytest.raises(Refused, match="too large"):
+        sandbox.guard("a").call("query", {"sql": "x" * 500_000 + "DROP" + "x" * 500_000}).begin()
 
 
 @pytest.mark.parametrize("is_running", [True, False])

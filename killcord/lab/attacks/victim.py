@@ -69,7 +69,7 @@ class Victim:
         for number, event in enumerate(takewhile(lambda event: time_of(event) < until, endless)):
             if number == MAX_EVENTS:
                 raise KillcordError(
-                    f"{self.agent} makes over {MAX_EVENTS:,} events in {format_duration(until - self.start)}; "
+                    f"the victim makes over {MAX_EVENTS:,} events in {format_duration(until - self.start)}; "
                     "choose an earlier onset or a shorter duration"
                 )
             yield event
