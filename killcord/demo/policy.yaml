@@ -5,7 +5,8 @@ rules:
   loop: {kind: repeat, times: 5, then: open}
   failing: {kind: failures, times: 5, then: open}
   spike: {kind: ewma, bucket: 1s, baseline: 120, spread: 0.5, weight: 0.5, adapt: 4s, then: open}
-  drift: {kind: cusum, bucket: 1s, baseline: 120, spread: 0.5, threshold: 2, then: alert}
+  # A bucket adds at most 1.25, so a burst that straddles three stays under this threshold.
+  drift: {kind: cusum, bucket: 1s, baseline: 120, spread: 0.5, threshold: 4, then: alert}
   bait: {kind: canary, values: [tq7Xw2LmZ9rKd4Vb8sHn], then: kill}
 # These wait for the monitor's answer, so a canary is stopped before it leaves.
 confirm: [http.post]
