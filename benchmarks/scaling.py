@@ -1,8 +1,9 @@
-"""How the cost grows with ten times the events, agents, sessions, idle rules and control history. And an agent's size.
+"""How the cost grows with the events, agents, sessions, idle rules, canaries and control history. And an agent's size.
 
 python benchmarks/scaling.py
 """
 
+import secrets
 import time
 from collections.abc import Callable
 from itertools import islice
@@ -18,9 +19,16 @@ from killcord.records.wire import parse_event
 from killcord.testing import Sandbox
 
 
-def replay_seconds(events: int = 50_000, agents: int = 100, sessions: int = 1, idle_rules: int = 0) -> float:
-    idle = ", ".join(f"r{n}: {{kind: deny, tools: [unused-{n}]}}" for n in range(idle_rules))
-    replay = Replay(parse_policy(f"extends: default\nrules: {{{idle}}}"))
+def idle_rules(count: int) -> str:
+    return ", ".join(f"r{n}: {{kind: deny, tools: [unused-{n}]}}" for n in range(count))
+
+
+def canaries(count: int) -> str:
+    return f"bait: {{kind: canary, values: {[secrets.token_urlsafe(30) for _ in range(count)]}}}"
+
+
+def replay_seconds(events: int = 50_000, agents: int = 100, sessions: int = 1, rules: str = "") -> float:
+    replay = Replay(parse_policy(f"extends: default\nrules: {{{rules}}}"))
     lines = list(islice(trace_lines(agents, sessions), events))
     began = time.process_time()
     for line in lines:
@@ -51,16 +59,17 @@ def state_bytes(calls: int) -> int:
     return sum(len(row or b"") for key, row in monitor.checkpoint().items() if key.startswith("agent\n"))
 
 
-def compare(what: str, size: int, seconds: Callable[[int], float]) -> None:
-    small, large = (min(times) for times in zip(*[(seconds(size), seconds(10 * size)) for _ in range(3)], strict=True))
-    print(f"{what}, {size:,} to {10 * size:,}: {large / small:.2f} times as long")
+def compare(what: str, size: int, seconds: Callable[[int], float], times: int = 10) -> None:
+    small, large = (min(runs) for runs in zip(*[(seconds(size), seconds(times * size)) for _ in range(3)], strict=True))
+    print(f"{what}, {size:,} to {times * size:,}: {large / small:.2f} times as long")
 
 
 def main() -> None:
     compare("events", 20_000, lambda size: replay_seconds(events=size))
     compare("agents", 1000, lambda size: replay_seconds(agents=size))
     compare("sessions of each agent", 50, lambda size: replay_seconds(sessions=size))
-    compare("rules that match nothing", 30, lambda size: replay_seconds(idle_rules=size))
+    compare("rules that match nothing", 30, lambda size: replay_seconds(rules=idle_rules(size)))
+    compare("canaries", 1, lambda size: replay_seconds(rules=canaries(size)), times=1000)
     compare("a guard's start, by kills on the control topic", 300, start_seconds)
     for days in (1, 10):
         print(f"an agent's checkpoint after {days} d at two calls a minute: {state_bytes(2880 * days):,} bytes")
