@@ -70,6 +70,8 @@ class KafkaLog:
         places = [TopicPartition(self.settings.topic(topic), partition) for partition in range(self._count(topic))]
         with self._surveying, explaining(self.settings, f"describe {self.settings.topic(topic)}"):
             self._surveyor = self._surveyor or open_client(KafkaConsumer, self.settings, **_CONSUMER)
+            # Told that a broker no longer leads, kafka-python would go on asking the same one for five minutes.
+            self._surveyor._cluster.request_update()
             # The ends come first, so that a record that arrives between the two questions is not passed over.
             offsets = self._surveyor.end_offsets(places, TIMEOUT * 1000)
             if since is not None:
