@@ -205,6 +205,13 @@ def test_a_url_that_is_down_gives_the_client_an_error(embedded):
     assert [it.outcome for it in events(d, "outcome")] == ["error"]
 
 
+def test_a_call_that_is_not_json_rpc_is_answered_and_ended(embedded, server_url):
+    d = embedded()
+    done, answers = piped(call_line(1).replace('"jsonrpc": "2.0", ', ""), server_url)
+    assert (done.returncode, [(it["id"], it["error"]["code"]) for it in answers]) == (0, [(1, -32600)])
+    assert [it.outcome for it in events(d, "outcome")] == ["error"]
+
+
 def test_a_server_that_wants_a_token_is_said_to(caplog):
     from killcord.adapters.mcp.remote import connected
 

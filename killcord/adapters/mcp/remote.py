@@ -14,7 +14,7 @@ from mcp.shared.message import ClientMessageMetadata, SessionMessage
 from mcp_types import PROTOCOL_VERSION_META_KEY, jsonrpc_message_adapter
 from pydantic import ValidationError
 
-from killcord.adapters.mcp.messages import MAX_MESSAGE_BYTES, Message, field, read_request
+from killcord.adapters.mcp.messages import MAX_MESSAGE_BYTES, BadMessage, Message, field, read_request
 
 _CONNECT_WAIT: Final = 30
 _LAST_ANSWERS_WAIT: Final = 2
@@ -34,8 +34,11 @@ class RemoteServer:
 
     async def send(self, message: bytes) -> None:
         for part in read_request(message):
-            with suppress(ValidationError, anyio.BrokenResourceError, anyio.ClosedResourceError):
+            try:
                 parsed = jsonrpc_message_adapter.validate_python(part, by_name=False)
+            except ValidationError:
+                raise BadMessage('this is not JSON-RPC; a message needs "jsonrpc": "2.0"', part.get("id")) from None
+            with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
                 if "method" in part and hasattr(parsed, "id"):
                     self._asked[parsed.id] = part["method"]
                 elif part.get("method") == "notifications/cancelled":

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, BinaryIO, Final, Protocol
 
 from killcord.adapters.mcp.gate import Gate
-from killcord.adapters.mcp.messages import INVALID_REQUEST, MAX_MESSAGE_BYTES, TOO_LARGE, error
+from killcord.adapters.mcp.messages import INVALID_REQUEST, MAX_MESSAGE_BYTES, TOO_LARGE, BadMessage, error
 
 _LAST_CALLS_WAIT: Final = 2
 """How long a call that is still being judged may take once the client has hung up."""
@@ -17,7 +17,8 @@ _LAST_CALLS_WAIT: Final = 2
 class Upstream(Protocol):
     """The real server."""
 
-    async def send(self, message: bytes) -> None: ...
+    async def send(self, message: bytes) -> None:
+        """Raises `BadMessage` for one that its transport cannot carry."""
 
     def messages(self) -> AsyncIterator[bytes]: ...
 
@@ -37,7 +38,11 @@ async def relay(gate: Gate, server: Upstream, source: BinaryIO, sink: BinaryIO) 
     async def judge(line: bytes) -> None:
         decision = await gate.from_client(line)
         if decision.forward is not None:
-            await server.send(decision.forward)
+            try:
+                await server.send(decision.forward)
+            except BadMessage as bad:
+                gate.give_up(decision.call, str(bad))
+                await to_client(bad.answer)
         elif decision.answer is not None:
             await to_client(decision.answer)
 
