@@ -36,15 +36,8 @@ async def relay(gate: Gate, server: Upstream, source: BinaryIO, sink: BinaryIO) 
         await loop.run_in_executor(writer, _write_line, sink, message)
 
     async def judge(line: bytes) -> None:
-        decision = await gate.from_client(line)
-        if decision.forward is not None:
-            try:
-                await server.send(decision.forward)
-            except BadMessage as bad:
-                gate.give_up(decision.call, str(bad))
-                await to_client(bad.answer)
-        elif decision.answer is not None:
-            await to_client(decision.answer)
+        if answer := await _pass_on(line, gate, server):
+            await to_client(answer)
 
     async def follow_client() -> None:
         async for line in _lines(source):
@@ -72,6 +65,19 @@ async def relay(gate: Gate, server: Upstream, source: BinaryIO, sink: BinaryIO) 
         for task in tasks:
             task.cancel()
         writer.shutdown(wait=False, cancel_futures=True)
+
+
+async def _pass_on(line: bytes, gate: Gate, server: Upstream) -> bytes | None:
+    """Returns the proxy's own answer to a message that goes no further."""
+    decision = await gate.from_client(line)
+    if decision.forward is None:
+        return decision.answer
+    try:
+        await server.send(decision.forward)
+    except BadMessage as bad:
+        gate.give_up(decision.call, str(bad))
+        return bad.answer
+    return None
 
 
 async def _lines(source: BinaryIO) -> AsyncIterator[bytes]:
