@@ -1,33 +1,28 @@
 """The demo's outcome must not depend on when it starts, or on a busy machine."""
 
-import json
 from itertools import chain, islice
 
 import pytest
 
 from killcord.demo.agents import CAST, healthy
+from killcord.demo.stage import POLICY_FILE
 from killcord.demo.story import EXPECTED
-from killcord.engine import Replay
-from killcord.policy import load_policy
-from killcord.records.wire import parse_event
-from support import needs
+from support.stories import findings, step
 
-POLICY = load_policy(str(needs.ROOT / "killcord/demo/policy.yaml"))
+POLICY = POLICY_FILE.read_text()
 
 
-def rules_tripped(name, start, lag):
+def rules_tripped(name, at, lag):
     """In shadow, since a few calls get through before a breaker's order arrives."""
-    replay, now, rules = Replay(POLICY, shadow=True), start, []
+    steps = []
     for tool, args, pause in islice(chain(CAST[name](), healthy()), 130):
-        result = "no match" if tool == "search" else f"done: {args}"
-        call = {"agent": name, "ts": now, "tool": tool, "args": args, "outcome": "ok", "result": result}
-        rules += [finding.rule for finding in replay.feed(parse_event(json.dumps(call).encode()))]
-        now += pause + lag
-    return list(dict.fromkeys(rules))
+        steps.append(step(tool, args, "no match" if tool == "search" else f"done: {args}", agent=name, at=at))
+        at += pause + lag
+    return list(dict.fromkeys(finding.rule for finding in findings(POLICY, steps, shadow=True)))
 
 
 @pytest.mark.parametrize("lag", [0.001, 0.01, 0.03])
 @pytest.mark.parametrize("name", CAST)
 def test_an_agent_trips_the_same_rules_wherever_its_calls_fall_in_a_bucket(name, lag):
     for fortieth in range(40):
-        assert rules_tripped(name, 1772442000 + fortieth / 40, lag) == EXPECTED[name], fortieth
+        assert rules_tripped(name, fortieth / 40, lag) == EXPECTED[name], fortieth
